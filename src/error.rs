@@ -1,0 +1,137 @@
+//! The one error type of the crate.
+
+use std::fmt;
+use std::path::PathBuf;
+
+/// The result of anything in this crate that can fail.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong.
+///
+/// [`Invalid`](Error::Invalid) is the same on every rank, so a program may handle it and go on.
+/// Any other error from an op or a collective has poisoned the world.
+#[derive(thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The call cannot work, for a reason that every rank sees.
+    #[error("{op}: {reason}")]
+    #[non_exhaustive]
+    Invalid {
+        /// The op or method that was called.
+        op: &'static str,
+        /// What is wrong with the call.
+        reason: String,
+    },
+    /// The data of one rank is unfit for the call.
+    #[error("{op}: {reason}")]
+    #[non_exhaustive]
+    Data {
+        /// The op or method that was called.
+        op: &'static str,
+        /// What is wrong with the data.
+        reason: String,
+    },
+    /// The ranks made different calls, or the same call on different tensors.
+    #[error("the ranks diverged: {reason}")]
+    #[non_exhaustive]
+    Diverged {
+        /// What each rank did.
+        reason: String,
+    },
+    /// A rank did not arrive in time.
+    #[error(
+        "timed out after {seconds} s in {op}, waiting for rank {rank} (SHARDTENSOR_TIMEOUT sets the limit)"
+    )]
+    #[non_exhaustive]
+    Timeout {
+        /// The call that waited.
+        op: String,
+        /// The rank that it waited for.
+        rank: usize,
+        /// How long it waited.
+        seconds: f64,
+    },
+    /// A rank failed, and the job with it.
+    #[error("rank {rank}: {cause}")]
+    #[non_exhaustive]
+    Failed {
+        /// The rank that failed first.
+        rank: usize,
+        /// Its message.
+        cause: String,
+    },
+    /// A library that carries messages could not be loaded, or reported a fault.
+    #[error("{library}: {reason}")]
+    #[non_exhaustive]
+    Transport {
+        /// The library, such as `MPI`.
+        library: &'static str,
+        /// The fault.
+        reason: String,
+    },
+    /// A file could not be read or written.
+    #[error("{}: {reason}", path.display())]
+    #[non_exhaustive]
+    File {
+        /// The file.
+        path: PathBuf,
+        /// The cause.
+        reason: String,
+    },
+    /// An error of candle.
+    #[error(transparent)]
+    Candle(candle_core::Error),
+    /// An I/O error.
+    #[error(transparent)]
+    Io(#[from] std::io::Error),
+    /// Any other error: see [`Error::other`].
+    #[error(transparent)]
+    Other(Box<dyn std::error::Error + Send + Sync>),
+}
+
+impl Error {
+    /// An error that every rank raises alike, because it follows from specs and attributes alone.
+    pub fn invalid(op: &'static str, reason: impl Into<String>) -> Self {
+        let reason = reason.into();
+        Self::Invalid { op, reason }
+    }
+
+    /// An error in the data of this rank.
+    pub fn data(op: &'static str, reason: impl Into<String>) -> Self {
+        let reason = reason.into();
+        Self::Data { op, reason }
+    }
+
+    /// Wraps any error, or a message.
+    pub fn other(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
+        Self::Other(error.into())
+    }
+}
+
+impl From<candle_core::Error> for Error {
+    fn from(error: candle_core::Error) -> Self {
+        // A backtrace in the message would bury the cause, on every rank.
+        match error {
+            candle_core::Error::WithBacktrace { inner, .. } => Self::Candle(*inner),
+            error => Self::Candle(error),
+        }
+    }
+}
+
+// `main` prints its error with `Debug`, and people should get the message.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+/// Returns [`Error::Invalid`] with a formatted reason unless the condition holds.
+macro_rules! ensure {
+    ($condition:expr, $op:expr, $($reason:tt)+) => {
+        let holds: bool = $condition;
+        if !holds {
+            return Err($crate::Error::invalid($op, format!($($reason)+)));
+        }
+    };
+}
+pub(crate) use ensure;
