@@ -1,6 +1,23 @@
 //! Tensors too big for one device.
+//!
+//! A [`ShardTensor`] is one global tensor whose elements are spread over the ranks of a [`Mesh`].
+//! Programs treat it as if it were whole, and get the one-device answer on any number of ranks and
+//! any split, or a clear error. [`launch`] runs the ranks as threads, or as the processes of
+//! `mpirun`.
 
+pub mod comm;
+pub mod dispatch;
 mod error;
+mod fingerprint;
+mod local;
+mod sharding;
+mod tensor;
+mod world;
 
 pub use candle_core as candle;
 pub use error::{Error, Result};
+#[doc(hidden)]
+pub use inventory as __inventory;
+pub use sharding::{Placement, ReduceOp, Sharding, Split};
+pub use tensor::{Route, ShardTensor, Spec};
+pub use world::{Launcher, Mesh, World, exit_code, launch};

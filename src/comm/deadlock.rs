@@ -1,0 +1,52 @@
+//! Finds ranks that wait for each other in a circle, by passing a probe along the waits
+//! (Chandy, Misra and Haas). A probe that meets no circle shows which rank holds up the rest.
+
+use serde::{Deserialize, Serialize};
+
+use crate::error::Error;
+
+/// One rank's wait for a letter from another.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Wait {
+    pub rank: usize,
+    /// Tells the waits of a rank apart.
+    pub number: u64,
+    pub call: String,
+    pub awaited: usize,
+    /// How many letters it has had from the awaited rank.
+    pub received: u64,
+}
+
+/// A chain of waits, each for the rank of the next.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Probe(Vec<Wait>);
+
+impl Probe {
+    pub fn new(wait: Wait) -> Self {
+        Self(vec![wait])
+    }
+
+    pub fn origin(&self) -> &Wait {
+        &self.0[0]
+    }
+
+    /// Adds the wait of the rank that got the probe, which has posted `sent` letters to its sender.
+    /// Gives nothing if one of them is still on its way, as it may end the sender's wait.
+    pub fn extend(mut self, wait: Wait, sent: u64) -> Result<Option<Self>, Error> {
+        if self.0.last().is_some_and(|last| last.received != sent) {
+            return Ok(None);
+        }
+        let Some(start) = self.0.iter().position(|earlier| earlier.rank == wait.rank) else {
+            self.0.push(wait);
+            return Ok(Some(self));
+        };
+        if self.0[start].number != wait.number {
+            return Ok(None);
+        }
+        let describe = |wait: &Wait| {
+            format!("rank {} waits for rank {} in {}", wait.rank, wait.awaited, wait.call)
+        };
+        let circle: Vec<String> = self.0[start..].iter().map(describe).collect();
+        Err(Error::Diverged { reason: circle.join(", and ") })
+    }
+}

@@ -1,0 +1,257 @@
+//! One rank's end of a world: its mailbox, its waits, and what it knows of the job's failure.
+
+use std::collections::{HashMap, VecDeque};
+use std::thread::{self, ThreadId};
+use std::time::{Duration, Instant};
+
+use candle_core::{Device, Tensor};
+use parking_lot::{Mutex, MutexGuard};
+
+use super::deadlock::{Probe, Wait};
+use super::letter::{Channel, Failure, Letter, Mail};
+use super::scope::Scope;
+use super::traffic::{Kind, Traffic};
+use super::transport::Transport;
+use crate::error::{Error, Result};
+
+/// How long a rank waits before it first probes for a deadlock. The pause then doubles.
+const FIRST_PROBE: Duration = Duration::from_millis(100);
+const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+
+/// What a launch decides for all its ranks.
+#[derive(Clone, Copy)]
+pub(crate) struct Settings {
+    pub timeout: Duration,
+    /// Whether collectives compare their headers.
+    pub checks: bool,
+    /// Whether an op may not gather its inputs for want of a sharded handler.
+    pub strict: bool,
+}
+
+pub(crate) struct Endpoint {
+    pub(super) transport: Box<dyn Transport>,
+    pub settings: Settings,
+    pub device: Device,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    /// The one thread that may communicate, until the job ends.
+    owner: Option<ThreadId>,
+    failure: Option<Failure>,
+    peers: HashMap<usize, Peer>,
+    /// How many collectives each group has begun.
+    sequences: HashMap<u64, u64>,
+    waits: u64,
+    traffic: Traffic,
+}
+
+/// The correspondence with one rank, without probes.
+#[derive(Default)]
+struct Peer {
+    inbox: VecDeque<Mail>,
+    sent: u64,
+    received: u64,
+}
+
+/// The right to communicate, held for one call.
+pub(super) struct Line<'a> {
+    pub transport: &'a dyn Transport,
+    pub settings: Settings,
+    state: MutexGuard<'a, State>,
+}
+
+impl Endpoint {
+    /// An endpoint that belongs to the calling thread, until another adopts it.
+    pub fn new(transport: Box<dyn Transport>, settings: Settings, device: Device) -> Self {
+        let state = State { owner: Some(thread::current().id()), ..State::default() };
+        Self { transport, settings, device, state: Mutex::new(state) }
+    }
+
+    pub fn adopt(&self) {
+        self.state.lock().owner = Some(thread::current().id());
+    }
+
+    pub fn traffic(&self) -> Traffic {
+        self.state.lock().traffic
+    }
+
+    pub(super) fn count(&self, kind: Kind, bytes: usize) {
+        self.state.lock().traffic.count(kind, bytes);
+    }
+
+    /// Communicates. An error on the line is this rank's alone, so it poisons the world.
+    pub(super) fn call<T>(
+        &self,
+        name: &'static str,
+        talk: impl FnOnce(&mut Line) -> Result<T>,
+    ) -> Result<T> {
+        let mut line = self.line();
+        let reason = match line.state.owner {
+            Some(owner) if owner == thread::current().id() => {
+                let result = line.catch_up().and_then(|()| talk(&mut line));
+                return result.inspect_err(|error| line.poison(error));
+            }
+            Some(_) => "only the thread that runs the rank may communicate for it",
+            None => {
+                "this world's job has ended; its tensors and meshes cannot communicate any more"
+            }
+        };
+        Err(Error::invalid(name, reason))
+    }
+
+    /// Fails the job: every rank gets this error at its next communication.
+    pub fn poison(&self, error: &Error) {
+        self.line().poison(error);
+    }
+
+    /// Ends this rank's part in the job, and gives the job's first error if there was one.
+    pub fn close(&self) -> Result<()> {
+        let mut line = self.line();
+        line.state.owner = None;
+        let late = self.transport.close(line.state.failure.as_ref())?;
+        line.check()?;
+        late.into_iter().try_for_each(|mail| line.file(mail))?;
+        for mail in line.state.peers.values().flat_map(|peer| &peer.inbox) {
+            if let Letter::Parcel(Channel::Tagged { tag, .. }) = mail.letter {
+                let (from, to) = (mail.from, self.transport.rank());
+                let reason =
+                    format!("rank {to} never received what rank {from} sent with tag {tag}");
+                return Err(Error::Diverged { reason });
+            }
+        }
+        Ok(())
+    }
+
+    fn line(&self) -> Line<'_> {
+        Line { transport: &*self.transport, settings: self.settings, state: self.state.lock() }
+    }
+}
+
+impl Line<'_> {
+    pub fn traffic(&mut self) -> &mut Traffic {
+        &mut self.state.traffic
+    }
+
+    /// The number of a group's next collective.
+    pub fn next_sequence(&mut self, group: u64) -> u64 {
+        let sequence = self.state.sequences.entry(group).or_default();
+        *sequence += 1;
+        *sequence
+    }
+
+    pub fn post(&mut self, to: usize, letter: Letter, tensors: Vec<Tensor>) -> Result<()> {
+        self.peer(to).sent += 1;
+        self.transport.post(to, letter, tensors)
+    }
+
+    /// Waits for the first letter from a rank that `wanted` picks.
+    pub fn wait(
+        &mut self,
+        call: &str,
+        from: usize,
+        wanted: impl Fn(&Letter) -> bool,
+    ) -> Result<Mail> {
+        self.state.waits += 1;
+        let (start, timeout) = (Instant::now(), self.settings.timeout);
+        let mut next_probe = FIRST_PROBE.min(timeout / 2);
+        let mut culprit = from;
+        loop {
+            let inbox = &mut self.peer(from).inbox;
+            let found = inbox.iter().position(|mail| wanted(&mail.letter));
+            if let Some(mail) = found.and_then(|index| inbox.remove(index)) {
+                return Ok(mail);
+            }
+            let waited = start.elapsed();
+            if waited >= timeout {
+                let (op, seconds) = (call.to_owned(), timeout.as_secs_f64());
+                return Err(Error::Timeout { op, rank: culprit, seconds });
+            }
+            if waited >= next_probe {
+                next_probe = waited + waited.min(LONGEST_PAUSE).min(timeout / 8);
+                let probe = Probe::new(self.my_wait(call, from));
+                self.transport.post(from, Letter::Probe(probe), vec![])?;
+            }
+            let Some(mail) = self.transport.collect(next_probe.min(timeout) - waited)? else {
+                continue;
+            };
+            match mail.letter {
+                Letter::Probe(probe) => {
+                    let wait = self.my_wait(call, from);
+                    if let Some(probe) = probe.extend(wait, self.peer(mail.from).sent)? {
+                        let blame = Letter::Blame { wait: probe.origin().number, rank: from };
+                        self.transport.post(probe.origin().rank, blame, vec![])?;
+                        self.transport.post(from, Letter::Probe(probe), vec![])?;
+                    }
+                }
+                Letter::Blame { wait, rank } if wait == self.state.waits => culprit = rank,
+                _ => self.file(mail)?,
+            }
+        }
+    }
+
+    fn my_wait(&mut self, call: &str, awaited: usize) -> Wait {
+        Wait {
+            rank: self.transport.rank(),
+            number: self.state.waits,
+            call: call.to_owned(),
+            awaited,
+            received: self.peer(awaited).received,
+        }
+    }
+
+    /// Files the mail that has arrived, and fails if the job has.
+    fn catch_up(&mut self) -> Result<()> {
+        self.check()?;
+        while let Some(mail) = self.transport.collect(Duration::ZERO)? {
+            self.file(mail)?;
+        }
+        Ok(())
+    }
+
+    fn check(&self) -> Result<()> {
+        self.state.failure.clone().map_or(Ok(()), |failure| Err(failure.into()))
+    }
+
+    fn file(&mut self, mail: Mail) -> Result<()> {
+        match mail.letter {
+            Letter::Poison(failure) => {
+                return Err(self.state.failure.insert(failure).clone().into());
+            }
+            // They concern a wait that is over.
+            Letter::Probe(_) | Letter::Blame { .. } => {}
+            _ => {
+                let peer = self.peer(mail.from);
+                peer.received += 1;
+                peer.inbox.push_back(mail);
+            }
+        }
+        Ok(())
+    }
+
+    fn poison(&mut self, error: &Error) {
+        if self.state.failure.is_some() || self.state.owner.is_none() {
+            return;
+        }
+        let cause = match (Scope::current(), error) {
+            (
+                Some((op, _)),
+                Error::Candle(_) | Error::Io(_) | Error::Other(_) | Error::Transport { .. },
+            ) => {
+                format!("{op}: {error}")
+            }
+            _ => error.to_string(),
+        };
+        let failure = Failure { rank: self.transport.rank(), cause };
+        for to in (0..self.transport.size()).filter(|&to| to != failure.rank) {
+            // A rank that cannot be told finds out by its timeout.
+            let _ = self.transport.post(to, Letter::Poison(failure.clone()), vec![]);
+        }
+        self.state.failure = Some(failure);
+    }
+
+    fn peer(&mut self, rank: usize) -> &mut Peer {
+        self.state.peers.entry(rank).or_default()
+    }
+}

@@ -1,0 +1,52 @@
+//! What ranks say to each other.
+
+use candle_core::Tensor;
+use serde::{Deserialize, Serialize};
+
+use super::deadlock::Probe;
+use super::header::Header;
+use crate::error::Error;
+
+/// A small message. Those from one rank arrive in the order in which they were posted.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Letter {
+    /// The sender and the ranks below it are at this call, and have these notes to share.
+    Header(Header, Vec<Vec<u8>>),
+    /// The whole group is at the same call. These are everyone's notes.
+    Agreed(Vec<Vec<u8>>),
+    /// Tensors come with this letter.
+    Parcel(Channel),
+    /// Asks a waiting rank whom it waits for.
+    Probe(Probe),
+    /// The receiver's wait of this number hangs, in the end, on that rank.
+    Blame { wait: u64, rank: usize },
+    /// The job has failed.
+    Poison(Failure),
+}
+
+/// What a parcel belongs to.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Channel {
+    Tagged { group: u64, tag: u32 },
+    Collective { group: u64, sequence: u64 },
+}
+
+/// The first error of a job.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Failure {
+    pub rank: usize,
+    pub cause: String,
+}
+
+impl From<Failure> for Error {
+    fn from(Failure { rank, cause }: Failure) -> Self {
+        Self::Failed { rank, cause }
+    }
+}
+
+/// A letter that has arrived, with its tensors.
+pub(crate) struct Mail {
+    pub from: usize,
+    pub letter: Letter,
+    pub tensors: Vec<Tensor>,
+}

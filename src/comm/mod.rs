@@ -1,0 +1,29 @@
+//! Communication between ranks: collectives on candle tensors, checked and counted.
+//!
+//! Ranks exchange small *letters* (headers, failures, probes) and tensors through a transport.
+//! Everything that keeps a job from hanging is built on those letters, once for all transports.
+
+mod collectives;
+mod communicator;
+mod deadlock;
+mod endpoint;
+mod header;
+mod letter;
+mod machine;
+mod mpi;
+mod parcel;
+mod reductions;
+mod scope;
+mod threads;
+mod traffic;
+mod transport;
+
+pub use communicator::Communicator;
+pub(crate) use endpoint::{Endpoint, Settings};
+pub(crate) use machine::Seat;
+pub(crate) use mpi::MpiLauncher;
+pub use parcel::Pending;
+pub(crate) use scope::Scope;
+pub(crate) use threads::Threads;
+pub use traffic::{Kind, Traffic};
+pub(crate) use transport::Transport;

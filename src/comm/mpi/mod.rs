@@ -1,0 +1,14 @@
+//! Ranks as processes, through an MPI library that is loaded at run time.
+
+mod abi;
+#[cfg(test)]
+mod abi_tests;
+mod launcher;
+mod native;
+mod post;
+mod process;
+mod region;
+mod transport;
+mod watchdog;
+
+pub(crate) use launcher::MpiLauncher;

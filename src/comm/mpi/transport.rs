@@ -1,0 +1,210 @@
+//! One job's use of MPI.
+
+use std::collections::HashMap;
+use std::ffi::c_int;
+use std::sync::Arc;
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+
+use candle_core::{DType, Tensor};
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
+
+use super::abi::{Api, Handle, fault};
+use super::launcher::MpiLauncher;
+use super::native::Native;
+use super::post::Post;
+use super::process::{Process, pause};
+use super::watchdog::watch;
+use crate::comm::letter::{Failure, Letter, Mail};
+use crate::comm::transport::{Group, Plan, Transport};
+use crate::error::{Error, Result};
+
+/// How long a failed rank waits for the others to notice before it aborts them.
+const GRACE: Duration = Duration::from_secs(3);
+
+struct Mpi {
+    process: &'static Process,
+    timeout: Duration,
+    /// Holding this lock is the right to call MPI. Empty once the job is closed.
+    job: Arc<Mutex<Option<Job>>>,
+    courier: Thread,
+}
+
+struct Job {
+    post: Post,
+    /// The communicator of each group that has run a collective.
+    groups: HashMap<u64, Handle>,
+    /// An error that the courier met, for the rank's own thread to report.
+    fault: Option<Error>,
+}
+
+impl MpiLauncher {
+    /// Begins a job with the other processes.
+    pub fn connect(&self, timeout: Duration) -> Result<Box<dyn Transport>> {
+        let process = Process::get(self, timeout)?;
+        let post = Post::new(&process.api, process.begin(timeout)?, process.size);
+        let job = Job { post, groups: HashMap::new(), fault: None };
+        let job = Arc::new(Mutex::new(Some(job)));
+        let shared = job.clone();
+        let courier =
+            thread::Builder::new().name("mpi courier".into()).spawn(move || deliver(&shared))?;
+        Ok(Box::new(Mpi { process, timeout, job, courier: courier.thread().clone() }))
+    }
+
+    /// This process's rank, if it has started MPI.
+    pub fn process_rank() -> Option<usize> {
+        Process::started().map(|process| process.rank)
+    }
+}
+
+/// Keeps messages moving while the rank computes: MPI makes progress only inside its calls.
+fn deliver(job: &Mutex<Option<Job>>) {
+    const BUSY: Duration = Duration::from_micros(500);
+    const IDLE: Duration = Duration::from_millis(16);
+    let mut rest = BUSY;
+    loop {
+        thread::park_timeout(rest);
+        rest = IDLE.min(2 * rest);
+        let Some(mut job) = job.try_lock() else { continue };
+        let Some(job) = job.as_mut().filter(|job| job.fault.is_none()) else { return };
+        job.fault = job.post.progress().err();
+        if !job.post.is_idle() {
+            rest = BUSY;
+        }
+    }
+}
+
+impl Mpi {
+    fn job(&self) -> Result<MappedMutexGuard<'_, Job>> {
+        let job = MutexGuard::try_map(self.job.lock(), Option::as_mut);
+        let mut job = job.map_err(|_| fault("the job has ended"))?;
+        job.fault.take().map_or(Ok(job), Err)
+    }
+}
+
+impl Job {
+    fn communicator(&mut self, api: &Api, group: &Group) -> Result<Handle> {
+        if let Some(&comm) = self.groups.get(&group.id) {
+            return Ok(comm);
+        }
+        let ranks: Vec<c_int> = group.ranks.iter().map(|&rank| rank as c_int).collect();
+        let [mut all, mut members, mut comm] = [Handle::default(); 3];
+        // Open MPI takes the tag from the space of ordinary messages, so it must not be one of ours.
+        let tag = 2 + (group.id % 30_000) as c_int;
+        // SAFETY: the outputs are locals, and every member makes this call at the same collective.
+        unsafe {
+            api.MPI_Comm_group(self.post.comm, &mut all)?;
+            api.MPI_Group_incl(all, ranks.len() as c_int, ranks.as_ptr(), &mut members)?;
+            api.MPI_Comm_create_group(self.post.comm, members, tag, &mut comm)?;
+            api.MPI_Comm_set_errhandler(comm, api.handles.errors_return)?;
+            api.MPI_Group_free(&mut members)?;
+            api.MPI_Group_free(&mut all)?;
+        }
+        self.groups.insert(group.id, comm);
+        Ok(comm)
+    }
+
+    /// Receives every letter still on its way here, so that a later job meets none, and frees the
+    /// communicators. Gives `false` if the other ranks do not join in within `limit`.
+    ///
+    /// # Safety
+    /// Unless this gives `Ok(true)`, the process must end without another call into MPI but abort.
+    unsafe fn drain(&mut self, process: &Process, limit: Duration) -> Result<bool> {
+        let (api, start) = (&process.api, Instant::now());
+        let mut due = std::mem::ManuallyDrop::new(vec![0i64; process.size]);
+        let (sent, mut request) = (self.post.sent.as_ptr().cast(), Handle::default());
+        // SAFETY: both arrays have an entry for each rank, and neither is freed before it is done.
+        unsafe {
+            api.MPI_Iallreduce(
+                sent,
+                due.as_mut_ptr().cast(),
+                process.size as c_int,
+                api.handles.i64,
+                api.handles.sum,
+                self.post.comm,
+                &mut request,
+            )?;
+            while !(api.is_done(&mut request)?
+                && self.post.received == due[process.rank]
+                && self.post.is_idle())
+            {
+                if start.elapsed() > limit {
+                    return Ok(false);
+                }
+                self.post.progress()?;
+                pause(start);
+            }
+            std::mem::ManuallyDrop::drop(&mut due);
+            for comm in self.groups.values_mut().chain([&mut self.post.comm]) {
+                api.MPI_Comm_free(comm)?;
+            }
+        }
+        Ok(true)
+    }
+}
+
+impl Transport for Mpi {
+    fn name(&self) -> &'static str {
+        "mpi"
+    }
+
+    fn rank(&self) -> usize {
+        self.process.rank
+    }
+
+    fn size(&self) -> usize {
+        self.process.size
+    }
+
+    fn post(&self, to: usize, letter: Letter, tensors: Vec<Tensor>) -> Result<()> {
+        self.job()?.post.send(to, letter, &tensors)?;
+        if tensors.iter().any(|tensor| tensor.elem_count() > 1 << 12) {
+            self.courier.unpark();
+        }
+        Ok(())
+    }
+
+    fn collect(&self, patience: Duration) -> Result<Option<Mail>> {
+        let (start, post) = (Instant::now(), &mut self.job()?.post);
+        loop {
+            if post.arrived.is_empty() {
+                post.progress()?;
+            }
+            if !post.arrived.is_empty() || start.elapsed() >= patience {
+                return Ok(post.arrived.pop_front());
+            }
+            // A transfer may advance only a fragment with each call, so sleeping would throttle it.
+            if post.is_idle() { pause(start) } else { thread::yield_now() }
+        }
+    }
+
+    fn offload(&self, group: &Group, dtype: DType, plan: Plan) -> Result<Option<Vec<Tensor>>> {
+        let (api, mut job) = (&self.process.api, self.job()?);
+        watch("a collective of MPI", self.timeout, || {
+            Native { api, comm: job.communicator(api, group)?, me: group.me, dtype }.run(plan)
+        })
+    }
+
+    fn close(&self, failure: Option<&Failure>) -> Result<Vec<Mail>> {
+        let mut guard = self.job.lock();
+        let Some(mut job) = guard.take() else { return Ok(Vec::new()) };
+        // The rank that failed gives up first, so that its message is the one printed.
+        let limit = failure.map_or(self.timeout, |failure| {
+            if failure.rank == self.rank() { GRACE } else { 2 * GRACE }
+        });
+        // SAFETY: anything but success ends the process below, with `job` still alive.
+        let error = match (unsafe { job.drain(self.process, limit) }, failure) {
+            (Ok(true), _) => {
+                self.process.end();
+                return Ok(job.post.arrived.drain(..).collect());
+            }
+            (_, Some(failure)) => failure.clone().into(),
+            (Ok(false), None) => fault("timed out at the end of the job"),
+            (Err(error), None) => error,
+        };
+        eprintln!("error: {error}");
+        // SAFETY: ends every process of the job.
+        let _ = unsafe { self.process.api.MPI_Abort(self.process.api.handles.world, 1) };
+        std::process::exit(1)
+    }
+}

@@ -1,0 +1,68 @@
+//! What carries letters and tensors between the ranks of a world.
+
+use std::time::Duration;
+
+use candle_core::{DType, Shape, Tensor};
+
+use super::letter::{Failure, Letter, Mail};
+use crate::error::Result;
+use crate::fingerprint::fingerprint;
+use crate::sharding::ReduceOp;
+
+/// One rank's end of a transport. Tensors given to it are contiguous.
+pub(crate) trait Transport: Send + Sync {
+    /// `threads` or `mpi`.
+    fn name(&self) -> &'static str;
+
+    fn rank(&self) -> usize;
+
+    fn size(&self) -> usize;
+
+    /// Sends a letter with its tensors, without waiting for the receiver.
+    fn post(&self, to: usize, letter: Letter, tensors: Vec<Tensor>) -> Result<()>;
+
+    /// The next letter that has arrived whole, waiting at most `patience` for one.
+    fn collect(&self, patience: Duration) -> Result<Option<Mail>>;
+
+    /// Runs a collective by the transport's own means. With `None`, which must be the answer on
+    /// every rank of the group or on none, the caller composes it from simpler ones.
+    fn offload(&self, _group: &Group, _dtype: DType, _plan: Plan) -> Result<Option<Vec<Tensor>>> {
+        Ok(None)
+    }
+
+    /// Ends the job, and gives the mail that was never collected.
+    fn close(&self, failure: Option<&Failure>) -> Result<Vec<Mail>>;
+}
+
+/// A collective on whose arguments the ranks agree. `shapes` are those of the results.
+#[derive(Clone, Copy)]
+pub(crate) enum Plan<'a> {
+    /// Gives one tensor.
+    Broadcast { tensor: Option<&'a Tensor>, shape: &'a Shape, root: usize },
+    /// Gives a tensor from each rank.
+    AllGather { tensor: &'a Tensor, shapes: &'a [Shape] },
+    /// Gives a tensor from each rank.
+    AllToAll { parts: &'a [Tensor], shapes: &'a [Shape] },
+    /// Gives one tensor on the root, or on every rank if there is no root.
+    Reduce { tensor: &'a Tensor, op: ReduceOp, root: Option<usize> },
+    /// Gives one tensor.
+    ReduceScatter { parts: &'a [Tensor], op: ReduceOp },
+}
+
+/// Ranks that call collectives together, as one of them sees it.
+pub(crate) struct Group {
+    /// The members, by their rank in the world.
+    pub ranks: Vec<usize>,
+    /// The caller's place among them.
+    pub me: usize,
+    /// The same wherever the members are the same.
+    pub id: u64,
+}
+
+impl Group {
+    /// The group of these ranks, if the caller is among them.
+    pub fn new(ranks: Vec<usize>, caller: usize) -> Option<Self> {
+        let me = ranks.iter().position(|&rank| rank == caller)?;
+        Some(Self { id: fingerprint(&ranks), ranks, me })
+    }
+}

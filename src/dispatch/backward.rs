@@ -1,0 +1,132 @@
+//! What a gradient rule gets to see.
+
+use std::any::Any;
+
+use super::handler::Outputs;
+use super::op::{Keep, Op};
+use crate::error::{Error, Result};
+use crate::local::host;
+use crate::tensor::tape;
+use crate::tensor::{ShardTensor, Spec};
+
+/// One recorded call of an op, with the gradients of its outputs. No method communicates.
+pub struct Backward {
+    op: &'static str,
+    inputs: Vec<Kept>,
+    outputs: Vec<Kept>,
+    saved: Option<Box<dyn Any + Send>>,
+    gradients: Vec<Option<ShardTensor>>,
+    needed: Vec<bool>,
+}
+
+struct Kept {
+    spec: Spec,
+    tensor: Option<ShardTensor>,
+}
+
+impl Backward {
+    /// The gradient of the first output.
+    pub fn grad(&self) -> Result<ShardTensor> {
+        self.grad_of(0)
+    }
+
+    /// The gradient of an output: zeros if the loss does not depend on it. It is sharded like the
+    /// output, but may be `Partial(Sum)` where that is replicated, and is replicated where that is
+    /// partial.
+    pub fn grad_of(&self, output: usize) -> Result<ShardTensor> {
+        if let Some(Some(gradient)) = self.gradients.get(output) {
+            return Ok(gradient.clone());
+        }
+        let spec = &self.entry(&self.outputs, "output", output)?.spec;
+        let spec = spec.with_sharding(self.op, spec.sharding().reduced())?;
+        ShardTensor::from_share(
+            host::zeros(spec.local_shape(), spec.dtype(), spec.mesh().world().device())?,
+            spec,
+        )
+    }
+
+    /// An input, if [`Op::keep`] keeps it.
+    pub fn input(&self, input: usize) -> Result<&ShardTensor> {
+        self.kept(&self.inputs, "input", input)
+    }
+
+    /// An output, if [`Op::keep`] keeps it.
+    pub fn output(&self, output: usize) -> Result<&ShardTensor> {
+        self.kept(&self.outputs, "output", output)
+    }
+
+    /// The spec of an input.
+    pub fn spec(&self, input: usize) -> Result<&Spec> {
+        Ok(&self.entry(&self.inputs, "input", input)?.spec)
+    }
+
+    /// What the handler [saved](Outputs::save), if it is a `T`. An override may have saved nothing.
+    pub fn saved<T: Any>(&self) -> Option<&T> {
+        self.saved.as_ref()?.downcast_ref()
+    }
+
+    /// Whether anybody wants the gradient of an input.
+    pub fn needs(&self, input: usize) -> bool {
+        self.needed.get(input) == Some(&true)
+    }
+
+    /// The result of [`Op::gradient`], from a rule that is called for each input that needs one.
+    pub fn each(
+        &self,
+        mut rule: impl FnMut(usize) -> Result<ShardTensor>,
+    ) -> Result<Vec<Option<ShardTensor>>> {
+        (0..self.inputs.len())
+            .map(|input| self.needs(input).then(|| rule(input)).transpose())
+            .collect()
+    }
+
+    fn entry<'a>(&self, list: &'a [Kept], what: &str, index: usize) -> Result<&'a Kept> {
+        list.get(index).ok_or_else(|| {
+            Error::invalid(
+                self.op,
+                format!("the gradient reads {what} {index}, but there are {}", list.len()),
+            )
+        })
+    }
+
+    fn kept<'a>(&self, list: &'a [Kept], what: &str, index: usize) -> Result<&'a ShardTensor> {
+        let dropped = || {
+            Error::invalid(
+                self.op,
+                format!("the gradient reads {what} {index}, which `Op::keep` does not keep"),
+            )
+        };
+        self.entry(list, what, index)?.tensor.as_ref().ok_or_else(dropped)
+    }
+}
+
+/// Puts a finished call on the tape.
+pub(super) fn record<O: Op>(op: O, inputs: &[&ShardTensor], outputs: &mut Outputs) {
+    let keep = op.keep();
+    let kept = |tensor: &ShardTensor, keep: bool| Kept {
+        spec: tensor.spec.clone(),
+        tensor: keep.then(|| tensor.detach()),
+    };
+    let keeps_input = |index| [Keep::All, Keep::Inputs, Keep::Input(index)].contains(&keep);
+    let mut backward = Backward {
+        op: O::NAME,
+        inputs: inputs
+            .iter()
+            .enumerate()
+            .map(|(index, input)| kept(input, keeps_input(index)))
+            .collect(),
+        outputs: outputs
+            .tensors
+            .iter()
+            .map(|output| kept(output, matches!(keep, Keep::All | Keep::Outputs)))
+            .collect(),
+        saved: outputs.saved.take(),
+        gradients: Vec::new(),
+        needed: Vec::new(),
+    };
+    let rule = move |gradients, needed: &[bool]| {
+        (backward.gradients, backward.needed) = (gradients, needed.to_vec());
+        op.gradient(&backward)
+    };
+    tape::record(O::NAME, inputs, &mut outputs.tensors, Box::new(rule));
+}

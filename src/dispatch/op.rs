@@ -1,0 +1,55 @@
+//! What an op means, apart from how it runs.
+
+use std::fmt::Debug;
+use std::hash::Hasher;
+
+use super::backward::Backward;
+use crate::error::{Error, Result};
+use crate::fingerprint::hash_debug;
+use crate::tensor::{ShardTensor, Spec};
+
+/// A named operation on global tensors. The value holds its attributes, and the type owns its
+/// gradient, whichever [`Handler`](super::Handler) ran it.
+pub trait Op: Debug + Send + Sync + Sized + 'static {
+    /// The name under which handlers are registered. No two op types may share one.
+    const NAME: &'static str;
+
+    /// Refuses inputs for which the op means nothing, with [`Error::invalid`]. It runs before a
+    /// handler is chosen.
+    fn check(&self, _inputs: &[&Spec]) -> Result<()> {
+        Ok(())
+    }
+
+    /// The gradient of each input, written in `ShardTensor` ops on what `backward` holds, under
+    /// any sharding. `None` is zero, and does for inputs that need none.
+    fn gradient(&self, _backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {
+        Err(Error::invalid(Self::NAME, "this op has no gradient; detach its inputs or its result"))
+    }
+
+    /// The tensors that `gradient` reads, which the tape keeps alive until then.
+    fn keep(&self) -> Keep {
+        Keep::All
+    }
+
+    /// Hashes the attributes, so that ranks which disagree on them are caught. The default hashes
+    /// the `Debug` text; override it if that is slow, or shows anything that differs by rank.
+    fn hash_attributes(&self, hasher: &mut dyn Hasher) {
+        hash_debug(self, hasher);
+    }
+}
+
+/// What the tape keeps of a call for its gradient. Specs are always kept.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Keep {
+    /// Inputs and outputs.
+    All,
+    /// The inputs.
+    Inputs,
+    /// One input.
+    Input(usize),
+    /// The outputs.
+    Outputs,
+    /// No tensor.
+    Nothing,
+}

@@ -1,0 +1,79 @@
+//! Reduces tensors of one shape, element by element.
+
+use candle_core::{DType, Device, Shape, Tensor};
+
+use super::host::{view, with_number};
+use super::number::{Number, widen};
+use crate::error::{Error, Result};
+use crate::sharding::ReduceOp;
+
+/// Reduces one or more terms in their order.
+pub(crate) fn combine(terms: &[Tensor], op: ReduceOp) -> Result<Tensor> {
+    let first = &terms[0];
+    if terms.len() == 1 || first.elem_count() == 0 {
+        return Ok(first.clone());
+    }
+    let wide = widen(first)?;
+    let total = match first.device() {
+        Device::Cpu => with_number!(wide.dtype(), T => on_host::<T>(&wide, &terms[1..], op)?,
+            else return Err(no_arithmetic(first.dtype()))),
+        _ => {
+            terms[1..].iter().try_fold(wide, |total, term| on_device(&total, &widen(term)?, op))?
+        }
+    };
+    Ok(total.to_dtype(first.dtype())?)
+}
+
+fn on_host<T: Number>(first: &Tensor, rest: &[Tensor], op: ReduceOp) -> Result<Tensor> {
+    fn fold<T: Copy>(total: &mut [T], term: &[T], f: impl Fn(T, T) -> T) {
+        total.iter_mut().zip(term).for_each(|(total, &term)| *total = f(*total, term));
+    }
+
+    let mut total = view::<T>(&first.contiguous()?)?.to_vec();
+    for term in rest {
+        let term = widen(term)?.contiguous()?;
+        let term = view::<T>(&term)?;
+        match op {
+            ReduceOp::Sum => fold(&mut total, &term, T::plus),
+            ReduceOp::Product => fold(&mut total, &term, T::times),
+            ReduceOp::Min => fold(&mut total, &term, T::lesser),
+            ReduceOp::Max => fold(&mut total, &term, T::greater),
+        }
+    }
+    Ok(Tensor::from_vec(total, first.shape(), &Device::Cpu)?)
+}
+
+fn on_device(total: &Tensor, term: &Tensor, op: ReduceOp) -> Result<Tensor> {
+    let take_if = |better: Tensor| better.maximum(&term.ne(term)?)?.where_cond(term, total);
+    Ok(match op {
+        ReduceOp::Sum => total.add(term)?,
+        ReduceOp::Product => total.mul(term)?,
+        ReduceOp::Min => take_if(term.lt(total)?)?,
+        ReduceOp::Max => take_if(term.gt(total)?)?,
+    })
+}
+
+/// A tensor of the value that changes nothing under `op`.
+pub(crate) fn identity(
+    op: ReduceOp,
+    shape: &Shape,
+    dtype: DType,
+    device: &Device,
+) -> Result<Tensor> {
+    fn value<T: Number>(op: ReduceOp) -> T {
+        match op {
+            ReduceOp::Sum => T::zero(),
+            ReduceOp::Product => T::one(),
+            ReduceOp::Min => T::GREATEST,
+            ReduceOp::Max => T::LEAST,
+        }
+    }
+
+    let one = with_number!(dtype, T => Tensor::new(value::<T>(op), device)?,
+        else identity(op, &Shape::from(()), DType::F32, device)?.to_dtype(dtype)?);
+    Ok(one.broadcast_as(shape)?.contiguous()?)
+}
+
+pub(crate) fn no_arithmetic(dtype: DType) -> Error {
+    Error::other(format!("there is no arithmetic on {dtype:?}"))
+}

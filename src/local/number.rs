@@ -1,0 +1,63 @@
+//! Arithmetic that means the same for every element type, and never panics.
+
+use candle_core::{DType, Tensor, WithDType};
+use half::{bf16, f16};
+
+use crate::error::Result;
+
+/// An element of a tensor.
+pub(crate) trait Number: WithDType + bytemuck::Pod {
+    const LEAST: Self;
+    const GREATEST: Self;
+
+    fn plus(self, other: Self) -> Self;
+    fn times(self, other: Self) -> Self;
+
+    #[inline(always)]
+    fn is_nan(self) -> bool {
+        self.partial_cmp(&self).is_none()
+    }
+
+    /// The minimum. NaN wins, so that the order of a reduction does not matter.
+    #[inline(always)]
+    fn lesser(self, other: Self) -> Self {
+        if other < self || other.is_nan() { other } else { self }
+    }
+
+    /// The maximum. NaN wins.
+    #[inline(always)]
+    fn greater(self, other: Self) -> Self {
+        if other > self || other.is_nan() { other } else { self }
+    }
+}
+
+macro_rules! numbers {
+    ($($type:ty),+: $least:ident, $greatest:ident, $plus:path, $times:path) => {$(
+        impl Number for $type {
+            const LEAST: Self = Self::$least;
+            const GREATEST: Self = Self::$greatest;
+
+            #[inline(always)]
+            fn plus(self, other: Self) -> Self {
+                $plus(self, other)
+            }
+
+            #[inline(always)]
+            fn times(self, other: Self) -> Self {
+                $times(self, other)
+            }
+        }
+    )+};
+}
+numbers!(u8, u32, i16, i32, i64: MIN, MAX, Self::wrapping_add, Self::wrapping_mul);
+numbers!(bf16, f16, f32, f64: NEG_INFINITY, INFINITY, std::ops::Add::add, std::ops::Mul::mul);
+
+/// The dtype in which values of `dtype` are summed: f32 for narrower floats.
+pub(crate) fn accumulator(dtype: DType) -> DType {
+    if dtype.is_float() && dtype.size_in_bytes() < 4 { DType::F32 } else { dtype }
+}
+
+/// A tensor in the dtype in which it is summed.
+pub(crate) fn widen(tensor: &Tensor) -> Result<Tensor> {
+    Ok(tensor.to_dtype(accumulator(tensor.dtype()))?)
+}

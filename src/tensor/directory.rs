@@ -1,0 +1,120 @@
+//! Scattered splits, and the sharded directory that finds an id's row in one.
+//!
+//! A row's *position* is its index when the parts are laid end to end, which tells both its owner
+//! and its local row. Each rank keeps the positions of an even range of the ids.
+
+use rayon::prelude::*;
+
+use crate::comm::{Communicator, Scope};
+use crate::error::Result;
+use crate::fingerprint::fingerprint;
+use crate::local::rows::{id_tensor, tensor_ids};
+use crate::sharding::{Scatter, Split};
+
+impl Split {
+    /// The split in which each rank of `comm`, a mesh axis, owns the rows with the ids that it
+    /// lists, in that order. Together the lists hold each of `0..n` once. Communicates.
+    ///
+    /// ```
+    /// # use shardtensor::{Launcher, ShardTensor, Split, candle::Tensor};
+    /// Launcher::new().ranks(2).run(|world| {
+    ///     let split = Split::scattered(world.comm(), [vec![3, 0], vec![1, 2]][world.rank()].clone())?;
+    ///     let whole = Tensor::new(&[0f32, 10., 20., 30.], world.device())?;
+    ///     let x = ShardTensor::from_full(&whole, &world.mesh(), split)?;
+    ///     assert_eq!(x.to_local()?.to_vec1::<f32>()?, [[30., 0.], [10., 20.]][world.rank()]);
+    ///     Ok(())
+    /// })?;
+    /// # Ok::<(), shardtensor::Error>(())
+    /// ```
+    pub fn scattered(comm: &Communicator, ids: Vec<usize>) -> Result<Self> {
+        const OP: &str = "scattered";
+        let _scope = Scope::enter(OP, 0);
+        let lists = comm.share("the lengths of the lists", &(ids.len(), fingerprint(&ids)))?;
+        let shares: Vec<usize> = lists.iter().map(|&(len, _)| len).collect();
+        let laid_out = Self::from_shares(&shares);
+        let (len, me) = (laid_out.len(), comm.rank());
+        let stray = ids.iter().find(|&&id| id >= len);
+        comm.settle(
+            OP,
+            stray.map(|id| {
+                format!(
+                    "rank {me} lists id {id}, but the lists hold {len} ids, which must be 0..{len}"
+                )
+            }),
+        )?;
+
+        let pages = Self::even(len, comm.size());
+        let mut entries = vec![Vec::new(); comm.size()];
+        for (&id, position) in ids.iter().zip(laid_out.span(me)) {
+            entries[pages.part_at(id)].extend([id, position]);
+        }
+        let (mut directory, mut complaint) = (vec![usize::MAX; pages.share(me)], None);
+        for entry in
+            exchange_ids(comm, &entries)?.iter().flat_map(|entries| entries.chunks_exact(2))
+        {
+            let earlier =
+                std::mem::replace(&mut directory[entry[0] - pages.span(me).start], entry[1]);
+            if earlier != usize::MAX && complaint.is_none() {
+                let [first, second] =
+                    [earlier, entry[1]].map(|position| laid_out.part_at(position));
+                complaint =
+                    Some(format!("id {} is listed twice, by ranks {first} and {second}", entry[0]));
+            }
+        }
+        comm.settle(OP, complaint)?;
+        let scatter = Scatter { fingerprint: fingerprint(lists), group: comm.id(), ids, directory };
+        Ok(Self::from_scatter(&shares, scatter))
+    }
+
+    /// The position of each of some ids, which are in range. Communicates if the split is scattered.
+    pub(crate) fn positions(&self, comm: &Communicator, ids: &[usize]) -> Result<Vec<usize>> {
+        let Some((scatter, block)) = self.scatter() else { return Ok(ids.to_vec()) };
+        let pages = Self::even(self.len() / block, comm.size());
+        let (entries, places) = distinct(&ids.iter().map(|id| id / block).collect::<Vec<_>>());
+        let mut questions = exchange_ids(comm, &pages.local_rows(&entries))?;
+        questions.iter_mut().flatten().for_each(|entry| *entry = scatter.directory[*entry]);
+        let answers = exchange_ids(comm, &questions)?.concat();
+        Ok(ids.iter().zip(places).map(|(id, place)| answers[place] * block + id % block).collect())
+    }
+
+    /// Ascending positions, as rows of each part.
+    pub(super) fn local_rows(&self, positions: &[usize]) -> Vec<Vec<usize>> {
+        let rows = |part| {
+            let span = self.span(part);
+            let [from, to] =
+                [span.start, span.end].map(|bound| positions.partition_point(|&at| at < bound));
+            positions[from..to].iter().map(|position| position - span.start).collect()
+        };
+        (0..self.parts()).map(rows).collect()
+    }
+}
+
+/// An all-to-all of lists of ids.
+pub(crate) fn exchange_ids(comm: &Communicator, lists: &[Vec<usize>]) -> Result<Vec<Vec<usize>>> {
+    let parts = lists.iter().map(|list| id_tensor(list, comm.device()));
+    comm.all_to_all(&parts.collect::<Result<Vec<_>>>()?)?.iter().map(tensor_ids).collect()
+}
+
+/// The distinct values in ascending order, and the place of each value among them.
+pub(crate) fn distinct(values: &[usize]) -> (Vec<usize>, Vec<usize>) {
+    let (Some(&low), Some(&high)) = (values.iter().min(), values.iter().max()) else {
+        return Default::default();
+    };
+    if (high - low) / 4 > values.len() {
+        let mut sorted = values.to_vec();
+        sorted.par_sort_unstable();
+        sorted.dedup();
+        let places =
+            values.par_iter().map(|value| sorted.partition_point(|other| other < value)).collect();
+        return (sorted, places);
+    }
+    // Values this dense are quicker to tick off in a table.
+    let mut table = vec![0; high - low + 1];
+    values.iter().for_each(|value| table[value - low] = 1);
+    let mut sorted = Vec::new();
+    for (value, slot) in (low..).zip(&mut table).filter(|(_, slot)| **slot == 1) {
+        *slot = sorted.len();
+        sorted.push(value);
+    }
+    (sorted, values.iter().map(|value| table[value - low]).collect())
+}

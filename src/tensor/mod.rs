@@ -1,0 +1,15 @@
+//! The sharded tensor, and the ways to move its rows.
+
+mod blocks;
+mod create;
+pub(crate) mod directory;
+mod read;
+mod redistribute;
+mod route;
+mod shard_tensor;
+mod spec;
+pub(crate) mod tape;
+
+pub use route::Route;
+pub use shard_tensor::ShardTensor;
+pub use spec::Spec;

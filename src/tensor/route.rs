@@ -1,0 +1,169 @@
+//! A plan that says which rows go to which rank.
+
+use std::fmt;
+
+use candle_core::{Shape, Tensor};
+
+use super::directory::{distinct, exchange_ids};
+use super::shard_tensor::ShardTensor;
+use super::spec::Spec;
+use crate::comm::{Communicator, Scope};
+use crate::error::{Error, Result, ensure};
+use crate::fingerprint::fingerprint;
+use crate::local::rows::{Rows, add_rows, join, with_len};
+use crate::sharding::Split;
+
+const OP: &str = "route";
+
+/// A plan by which each rank gets the rows that it wants of a sharded dim.
+///
+/// Forward it gathers them, and each row crosses to a rank once, however often it is wanted there.
+/// Reversed it adds rows into their owners, which is the gradient. Making a route and running it
+/// both communicate, along one mesh axis. Keep it to run it again.
+///
+/// ```
+/// # use shardtensor::{Launcher, Placement::Shard, Route, ShardTensor, candle::Tensor};
+/// Launcher::new().ranks(2).run(|world| {
+///     let whole = Tensor::new(&[0f32, 10., 20., 30.], world.device())?;
+///     let x = ShardTensor::from_full(&whole, &world.mesh(), &[Shard(0)])?;
+///     let route = Route::to_rows_of(x.spec(), 0, &[3, 0, 3])?;
+///     assert_eq!(route.forward(&x, 0)?.to_vec1::<f32>()?, [30., 0., 30.]);
+///     Ok(())
+/// })?;
+/// # Ok::<(), shardtensor::Error>(())
+/// ```
+pub struct Route {
+    comm: Communicator,
+    split: Split,
+    /// Tells this route from the group's others, in headers.
+    serial: u64,
+    /// The local rows that each rank gets from this one.
+    sends: Vec<Rows>,
+    /// How many rows come from each rank.
+    arrivals: Split,
+    /// The wanted rows, among those that arrive.
+    places: Rows,
+}
+
+impl Route {
+    /// The route to the rows with these global ids, along a sharded dim of tensors like `spec`.
+    /// Each rank lists its own, in any order and with any repeats.
+    pub fn to_rows_of(spec: &Spec, dim: usize, wanted: &[usize]) -> Result<Self> {
+        let sharded = spec.sharding().axis_of(dim).zip(spec.sharding().split_of(dim));
+        let (axis, split) = sharded
+            .ok_or_else(|| Error::invalid(OP, format!("dim {dim} of {spec:?} is not sharded")))?;
+        Self::new(spec.mesh().axis_comm(axis)?, split, wanted)
+    }
+
+    pub(crate) fn new(comm: &Communicator, split: &Split, wanted: &[usize]) -> Result<Self> {
+        let _scope = Scope::enter(OP, fingerprint(split));
+        if let Some(&id) = wanted.iter().find(|&&id| id >= split.len()) {
+            let op = Scope::current().map_or(OP, |(op, _)| op);
+            return Err(comm.fail(
+                op,
+                format!("index {} is out of range for {} rows", id as i64, split.len()),
+            ));
+        }
+        let mut positions = split.positions(comm, wanted)?;
+        let (device, own) = (comm.device(), split.span(comm.rank()));
+        let (mut requests, places);
+        if positions.iter().all(|position| own.contains(position)) {
+            // Nothing crosses, so picking the rows once is enough.
+            positions.iter_mut().for_each(|position| *position -= own.start);
+            (requests, places) = (vec![Vec::new(); comm.size()], Rows::Range(0..wanted.len()));
+            requests[comm.rank()] = positions;
+        } else {
+            let (rows, among) = distinct(&positions);
+            (requests, places) = (split.local_rows(&rows), Rows::new(&among, device)?);
+        }
+        let arrivals = Split::from_shares(&requests.iter().map(Vec::len).collect::<Vec<_>>());
+        let mine = std::mem::take(&mut requests[comm.rank()]);
+        let mut sends = exchange_ids(comm, &requests)?;
+        sends[comm.rank()] = mine;
+        let sends = sends.iter().map(|rows| Rows::new(rows, device)).collect::<Result<_>>()?;
+        Ok(Self {
+            comm: comm.clone(),
+            split: split.clone(),
+            serial: comm.serial(OP)?,
+            sends,
+            arrivals,
+            places,
+        })
+    }
+
+    /// The rows that this rank wanted, of a tensor whose `dim` is split as the route's was.
+    pub fn forward(&self, tensor: &ShardTensor, dim: usize) -> Result<Tensor> {
+        let axis = tensor
+            .sharding()
+            .axis_of(dim)
+            .filter(|_| tensor.sharding().split_of(dim) == Some(&self.split));
+        let comm = axis.map(|axis| tensor.mesh().axis_comm(axis)).transpose()?;
+        ensure!(
+            comm.is_some_and(|comm| comm.id() == self.comm.id()),
+            OP,
+            "{self:?} does not fit dim {dim} of {tensor}"
+        );
+        ensure!(
+            std::ptr::eq(tensor.mesh().comm()?.endpoint(), self.comm.endpoint()),
+            OP,
+            "the route and the tensor are of different worlds"
+        );
+        let _scope = Scope::enter(OP, tensor.lineage);
+        self.gather(&tensor.to_local()?, dim)
+    }
+
+    /// Adds a row for each that this rank wanted into its owner, and gives this rank's share of the
+    /// sums. Floats narrower than f32 are summed in f32.
+    pub fn reverse(&self, rows: &Tensor, dim: usize) -> Result<Tensor> {
+        if rows.dims().get(dim) != Some(&self.places.len()) {
+            let reason = format!(
+                "{} rows were wanted, which dim {dim} of {:?} does not have",
+                self.places.len(),
+                rows.dims()
+            );
+            return Err(self.comm.fail(OP, reason));
+        }
+        let _scope = self.scope(rows, dim);
+        let sums = add_rows(
+            &[(&self.places, &rows.to_device(self.comm.device())?)],
+            dim,
+            self.arrivals.len(),
+        )?;
+        let parts = (0..self.comm.size())
+            .map(|rank| Rows::Range(self.arrivals.span(rank)).select(&sums, dim));
+        let shapes = shapes(rows, dim, self.sends.iter().map(Rows::len));
+        let terms = self.comm.all_to_all_into(&parts.collect::<Result<Vec<_>>>()?, &shapes)?;
+        add_rows(
+            &self.sends.iter().zip(&terms).collect::<Vec<_>>(),
+            dim,
+            self.split.share(self.comm.rank()),
+        )
+    }
+
+    /// [`forward`](Self::forward) on a share.
+    pub(crate) fn gather(&self, share: &Tensor, dim: usize) -> Result<Tensor> {
+        let _scope = self.scope(share, dim);
+        let parts =
+            self.sends.iter().map(|rows| rows.select(share, dim)).collect::<Result<Vec<_>>>()?;
+        let arrived =
+            self.comm.all_to_all_into(&parts, &shapes(share, dim, self.arrivals.shares()))?;
+        drop(parts);
+        self.places.select(&join(&arrived, dim)?, dim)
+    }
+
+    /// Makes headers tell routes apart, and rows of different shapes.
+    fn scope(&self, rows: &Tensor, dim: usize) -> Scope {
+        Scope::enter(OP, fingerprint((self.serial, dim, with_len(rows.dims(), dim, 0))))
+    }
+}
+
+fn shapes(like: &Tensor, dim: usize, lens: impl IntoIterator<Item = usize>) -> Vec<Shape> {
+    lens.into_iter().map(|len| with_len(like.dims(), dim, len).into()).collect()
+}
+
+/// The same on every rank, so that an op may hold a route.
+impl fmt::Debug for Route {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "route {} from {:?}", self.serial, self.split)
+    }
+}

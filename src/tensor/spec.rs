@@ -1,0 +1,159 @@
+//! Everything about a tensor but its values.
+
+use std::fmt;
+use std::sync::Arc;
+
+use candle_core::{DType, Shape};
+
+use crate::error::{Result, ensure};
+use crate::fingerprint::fingerprint;
+use crate::sharding::{Along, Sharding, Split};
+use crate::world::Mesh;
+
+/// A tensor's global shape, dtype, mesh and sharding. Every rank of the mesh has the same, so
+/// whatever is decided from a spec is decided alike everywhere. No method communicates.
+#[derive(Clone)]
+pub struct Spec(Arc<Inner>);
+
+struct Inner {
+    shape: Shape,
+    dtype: DType,
+    mesh: Mesh,
+    sharding: Sharding,
+    /// The dims of this rank's share.
+    local: Shape,
+    fingerprint: u64,
+}
+
+impl Spec {
+    /// Checks that the sharding fits the shape and the mesh. A `Shard` without a split is even.
+    pub fn new(
+        shape: impl Into<Shape>,
+        dtype: DType,
+        mesh: &Mesh,
+        sharding: impl Into<Sharding>,
+    ) -> Result<Self> {
+        Self::resolve("spec", shape.into(), dtype, mesh, sharding.into())
+    }
+
+    pub(crate) fn resolve(
+        op: &'static str,
+        shape: Shape,
+        dtype: DType,
+        mesh: &Mesh,
+        sharding: Sharding,
+    ) -> Result<Self> {
+        ensure!(dtype.size_in_bytes() > 0, op, "{dtype:?} elements are not whole bytes");
+        let bytes = shape
+            .dims()
+            .iter()
+            .try_fold(dtype.size_in_bytes(), |bytes, &len| bytes.checked_mul(len.max(1)));
+        ensure!(
+            bytes.is_some_and(|bytes| bytes <= isize::MAX as usize),
+            op,
+            "shape {shape:?} is too large"
+        );
+        let sharding = sharding.resolve(op, shape.dims(), mesh.shape())?;
+        for (axis, along) in sharding.axes().iter().enumerate() {
+            if let Some((scatter, _)) = along.split.as_ref().and_then(|split| split.scatter()) {
+                let fits = scatter.group == mesh.axis_comm(axis)?.id();
+                ensure!(
+                    fits,
+                    op,
+                    "{along:?} was scattered over other ranks than axis {axis} of {mesh:?}"
+                );
+            }
+        }
+        let local = sharding.share_dims(shape.dims(), mesh.here()?).into();
+        let fingerprint = fingerprint((shape.dims(), dtype, mesh.id(), &sharding));
+        Ok(Self(Arc::new(Inner { shape, dtype, mesh: mesh.clone(), sharding, local, fingerprint })))
+    }
+
+    /// The global shape.
+    pub fn shape(&self) -> &Shape {
+        &self.0.shape
+    }
+
+    /// The global dims.
+    pub fn dims(&self) -> &[usize] {
+        self.0.shape.dims()
+    }
+
+    /// The type of the elements.
+    pub fn dtype(&self) -> DType {
+        self.0.dtype
+    }
+
+    /// The ranks that hold the tensor.
+    pub fn mesh(&self) -> &Mesh {
+        &self.0.mesh
+    }
+
+    /// The placements, with a split for each `Shard`.
+    pub fn sharding(&self) -> &Sharding {
+        &self.0.sharding
+    }
+
+    /// The shape of this rank's share. Nothing that decides whether to communicate may read it.
+    pub fn local_shape(&self) -> &Shape {
+        &self.0.local
+    }
+
+    pub(crate) fn axes(&self) -> &[Along] {
+        self.0.sharding.axes()
+    }
+
+    /// This rank's place on a mesh axis.
+    pub(crate) fn part(&self, axis: usize) -> usize {
+        self.mesh().coordinate().expect("`resolve` checked that the rank is in the mesh")[axis]
+    }
+
+    /// The global index of each local row along a dim.
+    pub(crate) fn global_ids(&self, dim: usize) -> Vec<usize> {
+        match self.sharding().axis_of(dim).zip(self.sharding().split_of(dim)) {
+            Some((axis, split)) => split.ids(self.part(axis)),
+            None => (0..self.dims()[dim]).collect(),
+        }
+    }
+
+    /// The size of the whole tensor.
+    pub(crate) fn bytes(&self) -> usize {
+        self.shape().elem_count() * self.dtype().size_in_bytes()
+    }
+
+    pub(crate) fn fingerprint(&self) -> u64 {
+        self.0.fingerprint
+    }
+
+    /// The same tensor with all of dim 0 on one rank of the flattened mesh.
+    pub(crate) fn at_root(&self, op: &'static str, root: usize) -> Result<Self> {
+        let split = Split::gathered(self.dims()[0], self.mesh().size(), root);
+        Self::resolve(op, self.shape().clone(), self.dtype(), &self.mesh().flatten(), split.into())
+    }
+
+    pub(crate) fn with_sharding(&self, op: &'static str, sharding: Sharding) -> Result<Self> {
+        if sharding == *self.sharding() {
+            return Ok(self.clone());
+        }
+        Self::resolve(op, self.shape().clone(), self.dtype(), self.mesh(), sharding)
+    }
+}
+
+impl PartialEq for Spec {
+    fn eq(&self, other: &Self) -> bool {
+        self.fingerprint() == other.fingerprint() && self.mesh() == other.mesh()
+    }
+}
+
+impl fmt::Debug for Spec {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "{} {:?} as {:?} on {:?}",
+            self.dtype().as_str(),
+            self.dims(),
+            self.sharding(),
+            self.mesh()
+        )
+    }
+}

@@ -1,0 +1,97 @@
+//! Runs a program on ranks, and makes them fail together.
+
+use std::any::Any;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::mpsc::{RecvTimeoutError, channel};
+use std::thread;
+use std::time::Duration;
+
+use candle_core::Device;
+
+use super::rank::World;
+use crate::comm::{Communicator, Endpoint, Seat, Settings, Threads, Transport};
+use crate::error::{Error, Result};
+
+/// How long the threads of a failed job get to notice.
+const GRACE: Duration = Duration::from_secs(10);
+
+/// As much as a main thread has, where people are used to running their programs.
+const STACK: usize = 8 << 20;
+
+type Program<'a, T> = &'a (dyn Fn(&World) -> Result<T> + Sync);
+
+pub(super) fn on_threads<T: Send>(
+    ranks: usize,
+    settings: Settings,
+    threads: Option<usize>,
+    program: Program<T>,
+) -> Result<Vec<T>> {
+    let (sender, finished) = channel();
+    thread::scope(|scope| {
+        for transport in Threads::connect(ranks) {
+            let sender = sender.clone();
+            scope.spawn(move || {
+                let rank = transport.rank();
+                // The receiver outlives the threads.
+                let _ =
+                    sender.send((rank, on_rank(Box::new(transport), settings, threads, program)));
+            });
+        }
+        drop(sender);
+        let (mut results, mut failure) = (Vec::new(), None);
+        loop {
+            match (finished.recv_timeout(GRACE), &failure) {
+                (Ok((rank, Ok(result))), _) => results.push((rank, result)),
+                (Ok((_, Err(error))), None) => failure = Some(error),
+                (Err(RecvTimeoutError::Timeout), Some(error)) => {
+                    // A thread that borrows the caller's stack can be neither killed nor left behind.
+                    eprintln!("error: {error}");
+                    std::process::exit(1);
+                }
+                (Err(RecvTimeoutError::Disconnected), _) => break,
+                _ => {}
+            }
+        }
+        results.sort_by_key(|&(rank, _)| rank);
+        failure.map_or(Ok(results.into_iter().map(|(_, result)| result).collect()), Err)
+    })
+}
+
+pub(super) fn on_rank<T: Send>(
+    transport: Box<dyn Transport>,
+    settings: Settings,
+    threads: Option<usize>,
+    program: Program<T>,
+) -> Result<T> {
+    let comm = Communicator::world(Endpoint::new(transport, settings, Device::Cpu));
+    let result =
+        in_pool(&comm, threads, program).inspect_err(|error| comm.endpoint().poison(error));
+    match (comm.endpoint().close(), result) {
+        // With one rank there is nobody to tell apart, so the error keeps its type.
+        (_, Err(error)) if comm.size() == 1 => Err(error),
+        (closed, result) => closed.and(result),
+    }
+}
+
+/// The program runs inside a pool of the rank's own, so that `par_iter` and candle's matrix
+/// products use the rank's cores, and a rank that waits blocks nobody else's work.
+fn in_pool<T: Send>(comm: &Communicator, threads: Option<usize>, program: Program<T>) -> Result<T> {
+    let fair = Seat::fair_threads(comm)?;
+    let (world, rank) = (World::new(comm.clone(), threads.unwrap_or(fair)), comm.rank());
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(world.threads()).stack_size(STACK);
+    let pool = pool.thread_name(move |_| format!("rank {rank}")).build().map_err(Error::other)?;
+    pool.install(|| {
+        comm.endpoint().adopt();
+        let result = catch_unwind(AssertUnwindSafe(|| program(&world))).map_err(panicked)??;
+        comm.meet("the end of the job")?;
+        Ok(result)
+    })
+}
+
+fn panicked(payload: Box<dyn Any + Send>) -> Error {
+    let message = payload
+        .downcast_ref::<String>()
+        .map(String::as_str)
+        .or(payload.downcast_ref::<&str>().copied());
+    Error::other(format!("panicked: {}", message.unwrap_or("no message")))
+}

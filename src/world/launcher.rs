@@ -1,0 +1,166 @@
+//! Decides how a job runs.
+
+use std::process::ExitCode;
+use std::str::FromStr;
+use std::time::Duration;
+
+use super::job;
+use super::rank::World;
+use crate::comm::{MpiLauncher, Settings};
+use crate::error::{Error, Result, ensure};
+
+/// More threads than this are a slip, and would exhaust the process before any error.
+const MOST_THREADS: usize = 4096;
+
+/// Runs `program` on every rank, with the defaults of [`Launcher`].
+pub fn launch<T: Send>(program: impl Fn(&World) -> Result<T> + Sync) -> Result<Vec<T>> {
+    Launcher::new().run(program)
+}
+
+/// Starts a job: on threads when the program was started plainly, and on the processes of
+/// `mpirun` or `srun` when one of them started it.
+///
+/// An option that is not set here comes from its environment variable, or else has its default.
+///
+/// ```
+/// let ranks = shardtensor::Launcher::new().ranks(3).run(|world| Ok(world.rank()))?;
+/// assert_eq!(ranks, [0, 1, 2]);
+/// # Ok::<(), shardtensor::Error>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+#[must_use = "nothing happens until `run`"]
+pub struct Launcher {
+    ranks: Option<usize>,
+    force_threads: bool,
+    threads_per_rank: Option<usize>,
+    timeout: Option<Duration>,
+    checks: Option<bool>,
+    strict: Option<bool>,
+}
+
+impl Launcher {
+    /// A launcher with nothing set.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The number of ranks. Under `mpirun` it must be the number of processes. On threads the
+    /// default is `SHARDTENSOR_RANKS`, or 1. `None` leaves it open.
+    pub fn ranks(mut self, ranks: impl Into<Option<usize>>) -> Self {
+        self.ranks = ranks.into();
+        self
+    }
+
+    /// Runs the ranks as threads of this process, even under `mpirun`.
+    pub fn threads(mut self) -> Self {
+        self.force_threads = true;
+        self
+    }
+
+    /// The size of each rank's rayon pool (`SHARDTENSOR_THREADS`). By default the ranks of a
+    /// machine divide its cores.
+    pub fn threads_per_rank(mut self, threads: usize) -> Self {
+        self.threads_per_rank = Some(threads);
+        self
+    }
+
+    /// How long a rank waits for another (`SHARDTENSOR_TIMEOUT`, in seconds; 600).
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = Some(timeout);
+        self
+    }
+
+    /// Whether each collective first checks that all ranks make the same call on the same tensor
+    /// (`SHARDTENSOR_CHECKS`; on). Without this, ranks that diverge may compute wrong numbers.
+    pub fn checks(mut self, checks: bool) -> Self {
+        self.checks = Some(checks);
+        self
+    }
+
+    /// Whether an op with no sharded handler fails, where it would gather its inputs with a
+    /// warning (`SHARDTENSOR_STRICT`; off).
+    pub fn strict(mut self, strict: bool) -> Self {
+        self.strict = Some(strict);
+        self
+    }
+
+    /// Runs `program` on every rank, and gives one result for each rank of this process.
+    ///
+    /// An error or panic on any rank is the error of the whole job. A rank that does not notice
+    /// within seconds, because it never communicates again, cannot be stopped: the error is then
+    /// printed and the process exits with status 1.
+    pub fn run<T: Send>(&self, program: impl Fn(&World) -> Result<T> + Sync) -> Result<Vec<T>> {
+        let timeout = match self.timeout {
+            Some(timeout) => timeout,
+            None => {
+                let seconds = |text: &str| Duration::try_from_secs_f64(text.parse().ok()?).ok();
+                variable("SHARDTENSOR_TIMEOUT", "a number of seconds", seconds)?
+                    .unwrap_or(Duration::from_secs(600))
+            }
+        };
+        ensure!(!timeout.is_zero(), "launch", "the timeout must be above zero");
+        let settings = Settings {
+            timeout,
+            checks: self.checks.or(switch("SHARDTENSOR_CHECKS")?).unwrap_or(true),
+            strict: self.strict.or(switch("SHARDTENSOR_STRICT")?).unwrap_or(false),
+        };
+        let threads = count("threads per rank", self.threads_per_rank, "SHARDTENSOR_THREADS")?;
+        let Some(mpi) = MpiLauncher::detect().filter(|_| !self.force_threads) else {
+            let ranks = count("ranks", self.ranks, "SHARDTENSOR_RANKS")?.unwrap_or(1);
+            return job::on_threads(ranks, settings, threads, &program);
+        };
+        let ranks = self.ranks.unwrap_or(mpi.size);
+        ensure!(
+            ranks == mpi.size,
+            "launch",
+            "{ranks} ranks were asked for, but the launcher started {} processes",
+            mpi.size
+        );
+        Ok(vec![job::on_rank(mpi.connect(timeout)?, settings, threads, &program)?])
+    }
+}
+
+/// Ends a `main`: prints a job's error once, and not once for each process, and gives the status.
+///
+/// ```no_run
+/// fn main() -> std::process::ExitCode {
+///     shardtensor::exit_code(shardtensor::launch(|world| world.comm().barrier()))
+/// }
+/// ```
+pub fn exit_code<T>(result: Result<T>) -> ExitCode {
+    let Err(error) = result else { return ExitCode::SUCCESS };
+    let known_to_all = matches!(error, Error::Failed { .. });
+    if !known_to_all || MpiLauncher::process_rank().unwrap_or(0) == 0 {
+        eprintln!("error: {error}");
+    }
+    ExitCode::FAILURE
+}
+
+fn count(what: &str, chosen: Option<usize>, name: &str) -> Result<Option<usize>> {
+    let count = chosen.or(variable(name, "a whole number", |text| usize::from_str(text).ok())?);
+    let fits = count.is_none_or(|count| (1..=MOST_THREADS).contains(&count));
+    ensure!(
+        fits,
+        "launch",
+        "the number of {what} must be from 1 to {MOST_THREADS}, not {}",
+        count.unwrap_or(0)
+    );
+    Ok(count)
+}
+
+fn switch(name: &str) -> Result<Option<bool>> {
+    variable(name, "0 or 1", |text| match text.to_ascii_lowercase().as_str() {
+        "1" | "true" | "on" => Some(true),
+        "0" | "false" | "off" => Some(false),
+        _ => None,
+    })
+}
+
+fn variable<T>(name: &str, expected: &str, parse: impl Fn(&str) -> Option<T>) -> Result<Option<T>> {
+    let Some(text) = std::env::var_os(name).filter(|text| !text.is_empty()) else {
+        return Ok(None);
+    };
+    let value = parse(text.to_string_lossy().trim());
+    ensure!(value.is_some(), "launch", "{name} is {text:?}, but must be {expected}");
+    Ok(value)
+}

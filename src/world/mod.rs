@@ -1,0 +1,10 @@
+//! A job, and how its ranks are arranged.
+
+mod job;
+mod launcher;
+mod mesh;
+mod rank;
+
+pub use launcher::{Launcher, exit_code, launch};
+pub use mesh::Mesh;
+pub use rank::World;

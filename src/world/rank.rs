@@ -1,0 +1,91 @@
+//! One rank's view of the job.
+
+use std::collections::HashSet;
+use std::fmt;
+use std::sync::Arc;
+
+use candle_core::Device;
+use parking_lot::Mutex;
+
+use super::mesh::Mesh;
+use crate::comm::{Communicator, Settings, Traffic};
+
+/// This rank's view of the job, which [`launch`](crate::launch) makes.
+///
+/// No method communicates. Only the thread that was given the world may communicate through it,
+/// and only until the job ends.
+#[derive(Clone)]
+pub struct World(Arc<Inner>);
+
+struct Inner {
+    comm: Communicator,
+    threads: usize,
+    /// The ops that have been warned about.
+    warned: Mutex<HashSet<&'static str>>,
+}
+
+impl World {
+    pub(super) fn new(comm: Communicator, threads: usize) -> Self {
+        Self(Arc::new(Inner { comm, threads, warned: Mutex::default() }))
+    }
+
+    /// This rank, counted from 0.
+    pub fn rank(&self) -> usize {
+        self.0.comm.rank()
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> usize {
+        self.0.comm.size()
+    }
+
+    /// Where this rank keeps its shares.
+    pub fn device(&self) -> &Device {
+        self.0.comm.device()
+    }
+
+    /// The communicator of all ranks.
+    pub fn comm(&self) -> &Communicator {
+        &self.0.comm
+    }
+
+    /// All ranks along one axis, named `world`.
+    pub fn mesh(&self) -> Mesh {
+        Mesh::line(self, (0..self.size()).collect())
+    }
+
+    /// The size of the rayon pool in which this rank runs.
+    pub fn threads(&self) -> usize {
+        self.0.threads
+    }
+
+    /// What carries tensors between the ranks: `threads` or `mpi`.
+    pub fn transport(&self) -> &'static str {
+        self.0.comm.transport()
+    }
+
+    /// What this rank has sent so far.
+    pub fn traffic(&self) -> Traffic {
+        self.0.comm.traffic()
+    }
+
+    pub(crate) fn is_first_warning(&self, op: &'static str) -> bool {
+        self.0.warned.lock().insert(op)
+    }
+
+    pub(crate) fn settings(&self) -> &Settings {
+        &self.0.comm.endpoint().settings
+    }
+}
+
+impl PartialEq for World {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl fmt::Debug for World {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "rank {} of {} on {}", self.rank(), self.size(), self.transport())
+    }
+}

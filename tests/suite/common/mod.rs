@@ -1,0 +1,65 @@
+//! What the tests share.
+
+pub mod mpi;
+pub mod random;
+
+use std::fmt::Debug;
+use std::time::Duration;
+
+use shardtensor::candle::{DType, Device, Tensor};
+use shardtensor::{Launcher, Result, World};
+
+/// A launcher for so many thread ranks, or for all processes when the suite runs under `mpirun`.
+pub fn launcher(ranks: usize) -> Launcher {
+    Launcher::new().ranks(mpi::size().unwrap_or(ranks)).timeout(Duration::from_secs(120))
+}
+
+/// Runs a job that must succeed on each number of ranks. Under `mpirun` it runs once, on all.
+#[track_caller]
+pub fn on_ranks(counts: &[usize], program: impl Fn(&World) -> Result<()> + Sync) {
+    for &ranks in &counts[..if mpi::size().is_some() { 1 } else { counts.len() }] {
+        if let Err(error) = launcher(ranks).run(&program) {
+            panic!("on {ranks} ranks: {error}");
+        }
+    }
+}
+
+/// Runs a job that needs exactly so many ranks, and so always runs on threads.
+#[track_caller]
+pub fn on_threads(ranks: usize, program: impl Fn(&World) -> Result<()> + Sync) {
+    launcher(ranks).threads().ranks(ranks).run(program).unwrap();
+}
+
+/// Asserts an error whose message has all these parts.
+#[track_caller]
+pub fn assert_fails<T: Debug>(result: Result<T>, parts: &[&str]) {
+    let message = result.expect_err("this should fail").to_string();
+    assert!(parts.iter().all(|part| message.contains(part)), "{parts:?} are not all in: {message}");
+}
+
+/// The elements of a tensor, flat and as f64.
+pub fn values(tensor: &Tensor) -> Vec<f64> {
+    if tensor.elem_count() == 0 {
+        return Vec::new();
+    }
+    let mut on_host = tensor.to_device(&Device::Cpu).unwrap();
+    if on_host.dtype() == DType::F8E4M3 {
+        // candle never returns from converting it straight to f64.
+        on_host = on_host.to_dtype(DType::F32).unwrap();
+    }
+    on_host.flatten_all().unwrap().to_dtype(DType::F64).unwrap().to_vec1().unwrap()
+}
+
+/// Asserts equal shapes, dtypes and values.
+#[track_caller]
+pub fn assert_same(got: &Tensor, expected: &Tensor) {
+    assert_eq!((got.dims(), got.dtype()), (expected.dims(), expected.dtype()));
+    assert_eq!(values(got), values(expected));
+}
+
+/// An f64 tensor that counts up from `start`.
+pub fn counting(start: usize, dims: &[usize]) -> Tensor {
+    let len: usize = dims.iter().product();
+    Tensor::from_vec((start..start + len).map(|value| value as f64).collect(), dims, &Device::Cpu)
+        .unwrap()
+}

@@ -1,0 +1,12 @@
+//! The integration tests, in one binary so that they link once.
+//!
+//! Tests that start their jobs with `common::on_ranks` run on threads, and `transports` runs the
+//! modules that it lists again under each MPI.
+
+mod collectives;
+mod common;
+mod faults;
+mod meshes;
+mod redistribution;
+mod registry;
+mod transports;

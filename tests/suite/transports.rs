@@ -1,0 +1,169 @@
+//! Runs the suite under MPI, and checks how whole processes end.
+
+use std::process::{Command, Output};
+use std::time::{Duration, Instant};
+
+use shardtensor::candle::{DType, Tensor};
+use shardtensor::{Error, Launcher, ReduceOp, Result, World};
+
+use crate::common::{assert_fails, mpi, on_ranks};
+
+/// The modules whose tests hold on any number of ranks.
+const PORTABLE: &[&str] = &["collectives::", "faults::", "redistribution::"];
+
+#[test]
+fn the_suite_passes_under_mpi() {
+    mpi::installed().iter().for_each(|mpi| mpi.run_tests(3, PORTABLE));
+}
+
+#[test]
+fn sub_meshes_work_under_mpi() {
+    mpi::installed().iter().for_each(|mpi| mpi.run_tests(4, &["redistribution::between_random"]));
+}
+
+#[test]
+fn the_suite_passes_under_mpich_5_and_its_standard_abi() {
+    for mpi in ["libmpi_abi.so.1", "libmpi.so.12"].into_iter().filter_map(mpi::mpich5) {
+        mpi.run_tests(2, PORTABLE);
+    }
+}
+
+#[test]
+#[ignore = "needs 10 GiB of memory"]
+fn messages_over_2_gib_arrive() {
+    if mpi::size().is_none() {
+        return mpi::installed()
+            .iter()
+            .for_each(|mpi| mpi.run_tests(2, &["--ignored", "messages_over_2_gib"]));
+    }
+    const LEN: usize = (1 << 28) + 1000;
+    on_ranks(&[2], |world| {
+        let (comm, sender) = (world.comm(), world.rank() == 0);
+        let check = |got: &Tensor| -> Result<()> {
+            assert_eq!(got.dims(), [LEN]);
+            for at in [0, (1 << 27) - 1, 1 << 27, (1 << 28) - 1, 1 << 28, LEN - 1] {
+                assert_eq!(got.get(at)?.to_scalar::<i64>()?, at as i64);
+            }
+            Ok(())
+        };
+        let nothing = Tensor::zeros(0, DType::I64, world.device())?;
+        let mine = if sender {
+            Tensor::from_iter(0..LEN as i64, world.device())?
+        } else {
+            nothing.clone()
+        };
+        if sender {
+            comm.send(&mine, 1, 0)?
+        } else {
+            check(&comm.recv(0, 0)?)?
+        }
+        check(&comm.broadcast(Some(&mine), 0)?)?;
+        check(&comm.all_gather(&mine)?[0])?;
+        let term = if sender { mine } else { Tensor::zeros(LEN, DType::I64, world.device())? };
+        check(&comm.all_reduce(&term, ReduceOp::Sum)?)
+    });
+}
+
+/// Runs `program` as the whole of a process: on 3 threads, and under each MPI. Asserts that each
+/// job ends soon, with a failure and these words.
+fn assert_job_fails(
+    test: &str,
+    words: &str,
+    on_threads: bool,
+    program: impl Fn(&World) -> Result<()> + Sync,
+) {
+    if std::env::var_os("SHARDTENSOR_TEST_CHILD").is_some() {
+        let result = Launcher::new().ranks(3).run(program);
+        let failed = result.is_err();
+        shardtensor::exit_code(result);
+        std::process::exit(failed.into());
+    }
+    let this = std::env::current_exe().unwrap();
+    let launchers = mpi::installed();
+    let commands = launchers.iter().map(|mpi| mpi.command(3, &this));
+    for mut command in commands.chain(on_threads.then(|| Command::new(&this))) {
+        command
+            .args([test, "--nocapture"])
+            .envs([("SHARDTENSOR_TEST_CHILD", "1"), ("SHARDTENSOR_TIMEOUT", "8")]);
+        let start = Instant::now();
+        let Output { status, stderr, .. } = command.output().unwrap();
+        let stderr = String::from_utf8_lossy(&stderr);
+        assert!(!status.success() && stderr.contains(words), "{command:?}: {status}\n{stderr}");
+        assert!(start.elapsed() < Duration::from_secs(300), "{command:?} waited for the sleeper");
+    }
+}
+
+fn sleep() -> Result<()> {
+    std::thread::sleep(Duration::from_secs(400));
+    Ok(())
+}
+
+#[test]
+fn an_error_ends_a_job_whose_other_ranks_never_communicate() {
+    assert_job_fails(
+        "an_error_ends_a_job_whose",
+        "rank 1: out of paper",
+        true,
+        |world| match world.rank() {
+            1 => Err(Error::other("out of paper")),
+            _ => sleep(),
+        },
+    );
+}
+
+#[test]
+fn a_stalled_rank_ends_the_job_at_the_timeout() {
+    assert_job_fails("a_stalled_rank_ends", "in barrier, waiting for rank 2", true, |world| {
+        match world.rank() {
+            2 => sleep(),
+            _ => world.comm().barrier(),
+        }
+    });
+}
+
+#[test]
+fn a_process_that_exits_ends_the_job() {
+    assert_job_fails("a_process_that_exits", "leaving", false, |world| {
+        if world.rank() == 1 {
+            eprintln!("leaving");
+            std::process::exit(3);
+        }
+        world.comm().barrier()
+    });
+}
+
+#[test]
+fn a_rank_count_that_is_not_the_launchers_is_refused() {
+    match mpi::size() {
+        None => {
+            mpi::installed().iter().for_each(|mpi| mpi.run_tests(2, &["a_rank_count_that_is_not"]))
+        }
+        Some(_) => {
+            assert_fails(Launcher::new().ranks(3).run(|_| Ok(())), &["3 ranks", "2 processes"]);
+            let transport = |world: &World| Ok(world.transport());
+            assert_eq!(Launcher::new().ranks(3).threads().run(transport).unwrap(), ["threads"; 3]);
+            assert_eq!(Launcher::new().run(transport).unwrap(), ["mpi"]);
+        }
+    }
+}
+
+#[test]
+fn a_library_that_is_missing_or_of_another_mpi_is_refused() {
+    if mpi::size().is_some() {
+        return assert_fails(Launcher::new().run(|_| Ok(())), &["SHARDTENSOR_MPI_LIB"]);
+    }
+    let launchers = mpi::installed();
+    let Some(open_mpi) = launchers.first().filter(|_| launchers.len() == 2) else { return };
+    for library in ["no-such-library.so", "libmpich.so.12"] {
+        let mut command = open_mpi.command(2, std::env::current_exe().unwrap());
+        command
+            .arg("a_library_that_is_missing")
+            .envs([("SHARDTENSOR_MPI_LIB", library), ("UCX_TLS", "self,sm")]);
+        let output = command.output().unwrap();
+        assert_eq!(
+            String::from_utf8_lossy(&output.stdout).matches("1 passed").count(),
+            2,
+            "{output:?}"
+        );
+    }
+}
