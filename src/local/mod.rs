@@ -4,3 +4,4 @@ pub(crate) mod combine;
 pub(crate) mod host;
 pub(crate) mod number;
 pub(crate) mod rows;
+pub(crate) mod search;
