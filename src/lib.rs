@@ -10,6 +10,8 @@ pub mod dispatch;
 mod error;
 mod fingerprint;
 mod local;
+mod ops;
+pub mod partition;
 mod sharding;
 mod tensor;
 mod world;
@@ -18,6 +20,7 @@ pub use candle_core as candle;
 pub use error::{Error, Result};
 #[doc(hidden)]
 pub use inventory as __inventory;
+pub use ops::search;
 pub use sharding::{Placement, ReduceOp, Sharding, Split};
 pub use tensor::{Route, ShardTensor, Spec};
 pub use world::{Launcher, Mesh, World, exit_code, launch};

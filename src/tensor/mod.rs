@@ -10,6 +10,7 @@ mod shard_tensor;
 mod spec;
 pub(crate) mod tape;
 
+pub(crate) use directory::exchange_ids;
 pub use route::Route;
 pub use shard_tensor::ShardTensor;
 pub use spec::Spec;

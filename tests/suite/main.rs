@@ -9,4 +9,5 @@ mod faults;
 mod meshes;
 mod redistribution;
 mod registry;
+mod search;
 mod transports;

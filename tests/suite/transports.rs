@@ -9,7 +9,8 @@ use shardtensor::{Error, Launcher, ReduceOp, Result, World};
 use crate::common::{assert_fails, mpi, on_ranks};
 
 /// The modules whose tests hold on any number of ranks.
-const PORTABLE: &[&str] = &["collectives::", "faults::", "redistribution::"];
+const PORTABLE: &[&str] =
+    &["collectives::", "faults::", "redistribution::", "search::properties", "search::bisection"];
 
 #[test]
 fn the_suite_passes_under_mpi() {

@@ -1,0 +1,183 @@
+//! The steps that kNN and radius handlers share, from `ShardTensor`s to local rows and back.
+
+use candle_core::{Shape, Tensor};
+
+use super::engine::{Asked, Engine, Share};
+use super::options::Settings;
+use crate::comm::Communicator;
+use crate::error::{Result, ensure};
+use crate::local::host::zeros;
+use crate::local::number::accumulator;
+use crate::local::rows::{id_tensor, tensor_ids};
+use crate::local::search::{Ids, Space, free_memory};
+use crate::sharding::{Along, Placement, Sharding, Split};
+use crate::tensor::{ShardTensor, Spec};
+
+/// One call of a handler.
+pub(super) struct Call<'a> {
+    op: &'static str,
+    settings: &'a Settings,
+    /// Points, queries, and maybe the batch ids of both.
+    inputs: &'a [&'a ShardTensor],
+    pub space: Space,
+    /// How the queries are sharded during the search.
+    pub working: Sharding,
+}
+
+/// A sharding that keeps only the split of the rows.
+pub(super) fn by_rows(sharding: &Sharding) -> Sharding {
+    sharding.map(|along| (along.placement != Placement::Shard(0)).then_some(Along::REPLICATE))
+}
+
+/// The ranks among which the rows of a tensor are divided, if they are.
+pub(super) fn row_comm<'a>(
+    spec: &'a Spec,
+    sharding: &Sharding,
+) -> Result<Option<&'a Communicator>> {
+    sharding.axis_of(0).map(|axis| spec.mesh().axis_comm(axis)).transpose()
+}
+
+impl<'a> Call<'a> {
+    pub fn new(op: &'static str, settings: &'a Settings, inputs: &'a [&'a ShardTensor]) -> Self {
+        let (points, queries) = (inputs[0], inputs[1]);
+        let mut working = by_rows(queries.sharding());
+        // Replicated queries are divided among the ranks that divide the points, or each would do all the work.
+        if let (None, Some(axis)) = (working.axis_of(0), points.sharding().axis_of(0)) {
+            let split = Split::even(queries.dims()[0], points.mesh().shape()[axis]);
+            working = working.with(axis, Along::shard(0, split));
+        }
+        Self {
+            op,
+            settings,
+            inputs,
+            space: settings.space(points.dims()[1], inputs.len() == 4),
+            working,
+        }
+    }
+
+    /// Indexes the points.
+    pub fn index(&self, routed: bool) -> Result<(Engine, Asked)> {
+        let points = self.inputs[0];
+        let sharding = by_rows(points.sharding());
+        Engine::new(
+            self.op,
+            row_comm(points.spec(), &sharding)?,
+            routed,
+            &self.space,
+            self.share(0, &sharding)?,
+        )
+    }
+
+    /// Indexes the points, unless they are, and brings the queries to where their search starts.
+    pub fn start(&self, routed: bool) -> Result<(Engine, Asked)> {
+        let engine = match &self.settings.engine {
+            Some(engine) => engine.clone(),
+            None if self.is_self_search()? => return self.index(routed),
+            None => self.index(routed)?.0,
+        };
+        let asked = engine.ask(
+            self.op,
+            &self.space,
+            self.share(1, &self.working)?,
+            self.settings.exclude_self,
+        )?;
+        Ok((engine, asked))
+    }
+
+    /// Whether the queries are the very points, so that they need be sorted and moved only once.
+    fn is_self_search(&self) -> Result<bool> {
+        let points = self.inputs[0];
+        if points.spec() != self.inputs[1].spec() || by_rows(points.sharding()) != self.working {
+            return Ok(false);
+        }
+        let here = self.inputs.chunks(2).all(|pair| pair[0].local.id() == pair[1].local.id());
+        Ok(!points.mesh().comm()?.share(self.op, &here)?.contains(&false))
+    }
+
+    /// This rank's rows of the points (0) or the queries (1), under a sharding by rows.
+    pub fn share(&self, input: usize, sharding: &Sharding) -> Result<Share> {
+        let tensor = self.inputs[input].redistribute(sharding)?;
+        let batch =
+            self.inputs.get(2 + input).map(|batch| batch.redistribute(sharding)).transpose()?;
+        if let Some(batch) = &batch {
+            self.check_batch(batch, ["points", "queries"][input])?;
+        }
+        let ids = match sharding.axis_of(0).zip(sharding.split_of(0)) {
+            Some((_, split)) if split.is_scattered() => {
+                Ids::List(id_tensor(&tensor.spec().global_ids(0), tensor.device())?)
+            }
+            Some((axis, split)) => Ids::From(split.span(tensor.spec().part(axis)).start as i64),
+            None => Ids::From(0),
+        };
+        Ok(Share {
+            rows: self.space.rows(&tensor.local, batch.as_ref().map(|batch| &batch.local))?,
+            ids,
+        })
+    }
+
+    fn check_batch(&self, batch: &ShardTensor, name: &str) -> Result<()> {
+        let ids = tensor_ids(&batch.local)?;
+        let complaint = ids.iter().position(|&id| id >= Space::BATCHES).map(|row| {
+            let (row, id) = (batch.spec().global_ids(0)[row], ids[row] as i64);
+            format!(
+                "row {row} of the {name} has the batch id {id}, which is not in 0..{}",
+                Space::BATCHES
+            )
+        });
+        batch.mesh().comm()?.settle(self.op, complaint)
+    }
+
+    /// Refuses, on every rank, a result of `total` neighbors if the ranks' `own` parts do not fit.
+    pub fn check_memory(&self, total: usize, own: usize, advice: &str) -> Result<()> {
+        let points = self.inputs[0];
+        let bytes = |neighbors: usize| {
+            neighbors as f64 * (8 + accumulator(points.dtype()).size_in_bytes()) as f64
+        };
+        let gib = |bytes: f64| bytes / f64::from(1 << 30);
+        if gib(bytes(total)) < 0.25 {
+            return Ok(());
+        }
+        let own = if self.inputs[1].sharding().axis_of(0).is_some() { own } else { total };
+        let ranks =
+            points.mesh().comm()?.share(self.op, &(free_memory(points.device())?, bytes(own)))?;
+        let known = ranks
+            .iter()
+            .enumerate()
+            .filter_map(|(rank, (memory, _))| Some((rank, memory.as_ref()?)));
+        for (rank, (pool, free)) in known {
+            let sharers = ranks
+                .iter()
+                .filter(|(memory, _)| memory.as_ref().is_some_and(|(other, _)| other == pool));
+            let needed: f64 = sharers.map(|(_, bytes)| bytes).sum();
+            ensure!(
+                needed <= *free as f64,
+                self.op,
+                "the result has {total} neighbors, which take {:.1} GiB in the memory of rank {rank}, where {:.1} GiB are free; {advice}",
+                gib(needed),
+                gib(*free as f64)
+            );
+        }
+        Ok(())
+    }
+
+    /// Wraps this rank's part of a result. It is replicated again if the queries were.
+    pub fn result(
+        &self,
+        values: Tensor,
+        shape: impl Into<Shape>,
+        sharding: Sharding,
+    ) -> Result<ShardTensor> {
+        let queries = self.inputs[1];
+        let dtype = if values.dtype().is_float() { queries.dtype() } else { values.dtype() };
+        let spec = Spec::resolve(self.op, shape.into(), dtype, queries.mesh(), sharding)?;
+        let share = match values.elem_count() {
+            0 => zeros(spec.local_shape(), dtype, values.device())?,
+            _ => values.to_dtype(dtype)?.reshape(spec.local_shape())?,
+        };
+        let result = ShardTensor::from_share(share, spec)?;
+        match queries.sharding().axis_of(0) {
+            Some(_) => Ok(result),
+            None => result.redistribute(by_rows(queries.sharding())),
+        }
+    }
+}

@@ -1,0 +1,118 @@
+//! Indexed points, behind one interface for both methods.
+
+use candle_core::Tensor;
+
+use super::goal::Goal;
+use super::ring::Ring;
+use super::routed::{Placed, Routed};
+use crate::comm::Communicator;
+use crate::error::Result;
+use crate::local::rows::tensor_ids;
+use crate::local::search::{Cloud, Ids, Lists, Room, Space, Tree};
+
+/// A rank's points or queries, as [`Space::rows`] gives them.
+pub(super) struct Share {
+    pub rows: Tensor,
+    pub ids: Ids,
+}
+
+#[derive(Clone)]
+pub(super) struct Engine {
+    kind: Kind,
+    /// The finite points of all ranks.
+    pub usable: usize,
+}
+
+#[derive(Clone)]
+enum Kind {
+    Ring(Ring),
+    Routed(Routed),
+}
+
+/// Queries that are ready to be searched for.
+pub(super) struct Asked {
+    /// The caller's rows, whose order the results have.
+    rows: Tensor,
+    placed: Placed,
+    /// The counts of queries that moved here, once they are known.
+    counts: Option<Vec<usize>>,
+}
+
+impl Engine {
+    /// Indexes points that are divided among the ranks of `comm`, and also gives them as queries.
+    pub fn new(
+        op: &'static str,
+        comm: Option<&Communicator>,
+        routed: bool,
+        space: &Space,
+        points: Share,
+    ) -> Result<(Self, Asked)> {
+        let rows = points.rows.clone();
+        let (kind, placed) = match comm {
+            Some(comm) if routed => {
+                let (routed, placed) = Routed::new(comm, space, points.rows, points.ids)?;
+                (Kind::Routed(routed), placed)
+            }
+            _ => {
+                let cloud = Cloud::new(space, points.rows, points.ids)?;
+                (
+                    Kind::Ring(Ring { comm: comm.cloned(), tree: Tree::new(space, &cloud)? }),
+                    Placed { cloud, journey: None },
+                )
+            }
+        };
+        let usable = match comm {
+            Some(comm) => comm.share(op, &placed.cloud.usable())?.into_iter().sum(),
+            None => placed.cloud.usable(),
+        };
+        Ok((Self { kind, usable }, Asked { rows, placed, counts: None }))
+    }
+
+    pub fn ask(
+        &self,
+        op: &'static str,
+        space: &Space,
+        queries: Share,
+        needs_ids: bool,
+    ) -> Result<Asked> {
+        let Share { rows, ids } = queries;
+        let placed = match &self.kind {
+            Kind::Ring(_) => Placed { cloud: Cloud::new(space, rows.clone(), ids)?, journey: None },
+            Kind::Routed(routed) => routed.place(op, rows.clone(), needs_ids.then_some(ids))?,
+        };
+        Ok(Asked { rows, placed, counts: None })
+    }
+
+    /// The queries that one count or search reports as done.
+    pub fn work(&self, asked: &Asked) -> usize {
+        let steps = if let Kind::Ring(ring) = &self.kind { ring.steps() } else { 1 };
+        steps * asked.placed.cloud.usable()
+    }
+
+    /// For each query, the points within the limit, itself included. It may stop at [`Goal::most_counted`].
+    pub fn count(&mut self, goal: &Goal, asked: &mut Asked) -> Result<Vec<usize>> {
+        let Placed { cloud, journey } = &asked.placed;
+        let counts = match &mut self.kind {
+            Kind::Ring(ring) => ring.count(goal, cloud)?,
+            Kind::Routed(routed) => routed.count(goal, cloud)?,
+        };
+        let Some(journey) = journey else { return tensor_ids(&counts) };
+        asked.counts = Some(tensor_ids(&counts)?);
+        tensor_ids(&journey.return_counts(&counts)?)
+    }
+
+    /// The ids and the distances of the neighbors, as vectors.
+    pub fn search(self, goal: &Goal, asked: Asked, room: Room) -> Result<(Tensor, Tensor)> {
+        let Placed { cloud, journey } = &asked.placed;
+        let lists = match (self.kind, journey) {
+            (Kind::Ring(mut ring), _) => ring.search(goal, cloud, room)?,
+            (Kind::Routed(routed), None) => routed.search(goal, cloud, room)?,
+            (Kind::Routed(routed), Some(journey)) => {
+                let mut lists = Lists::new(&asked.rows, room)?;
+                routed.search_moved(goal, (cloud, journey), asked.counts.as_deref(), &mut lists)?;
+                lists
+            }
+        };
+        lists.finish()
+    }
+}

@@ -1,0 +1,111 @@
+//! What one call looks for, in the terms of the kernels.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use candle_core::{DType, Tensor};
+
+use crate::error::Result;
+use crate::local::rows::id_tensor;
+use crate::local::search::{Cloud, Probe, Room, Space};
+
+/// Receives the part of a rank's search that is done, from 0 to 1.
+pub(super) type Watcher = Arc<dyn Fn(f64) + Send + Sync>;
+
+pub(super) struct Goal<'a> {
+    pub op: &'static str,
+    pub space: &'a Space,
+    /// The most neighbors that a query takes.
+    pub most: usize,
+    /// The greatest squared distance of a neighbor.
+    pub limit: f64,
+    pub exclude_self: bool,
+    pub meter: Meter,
+}
+
+impl Goal<'_> {
+    /// The limit, for all of `queries`.
+    pub fn limits(&self, queries: &Cloud) -> Result<Tensor> {
+        Ok(Tensor::new(&[self.limit], queries.rows.device())?.to_dtype(queries.rows.dtype())?)
+    }
+
+    /// Where to stop counting. A count includes the point that a search leaves out.
+    pub fn most_counted(&self) -> usize {
+        self.most.saturating_add(usize::from(self.exclude_self))
+    }
+
+    /// Runs a kernel on this rank's queries, and reports its progress.
+    pub fn with_probe<R>(
+        &self,
+        queries: &Cloud,
+        run: impl FnOnce(Probe) -> Result<R>,
+    ) -> Result<R> {
+        let progress = &|queries| self.meter.advance(queries);
+        run(Probe { progress, ..self.probe(queries, &self.limits(queries)?) })
+    }
+
+    pub fn probe<'a>(&'a self, queries: &'a Cloud, limits: &'a Tensor) -> Probe<'a> {
+        Probe {
+            space: self.space,
+            queries,
+            limits,
+            exclude_self: self.exclude_self,
+            progress: &drop,
+        }
+    }
+}
+
+/// The greatest squared distance whose root is at most `radius`, both rounded as a search of `dtype` rounds.
+pub(super) fn squared_limit(radius: f64, dtype: DType) -> f64 {
+    macro_rules! limit {
+        ($radius:expr) => {{
+            let (radius, mut limit) = ($radius, $radius * $radius);
+            while limit.sqrt() > radius {
+                limit = limit.next_down();
+            }
+            while limit.is_finite() && limit.next_up().sqrt() <= radius {
+                limit = limit.next_up();
+            }
+            limit
+        }};
+    }
+    if dtype == DType::F64 { limit!(radius) } else { limit!((radius as f32).min(f32::MAX)).into() }
+}
+
+/// Where lists of these lengths start when laid end to end from `first`, and then their end.
+pub(super) fn offsets(first: usize, lens: impl IntoIterator<Item = usize>) -> Vec<usize> {
+    let ends = lens.into_iter().scan(first, |end, len| {
+        *end += len;
+        Some(*end)
+    });
+    std::iter::once(first).chain(ends).collect()
+}
+
+/// Room for lists of these lengths, on the device of `like`.
+pub(super) fn room(lens: impl IntoIterator<Item = usize>, like: &Tensor) -> Result<Room> {
+    Ok(Room::Offsets(id_tensor(&offsets(0, lens), like.device())?))
+}
+
+/// Turns counts of queries from many threads into a few calls of a watcher.
+pub(super) struct Meter {
+    watcher: Option<Watcher>,
+    total: usize,
+    done: AtomicUsize,
+}
+
+impl Meter {
+    const CALLS: usize = 200;
+
+    pub fn new(watcher: Option<Watcher>, total: usize) -> Self {
+        Self { watcher, total: total.max(1), done: AtomicUsize::new(0) }
+    }
+
+    fn advance(&self, queries: usize) {
+        let Some(watcher) = &self.watcher else { return };
+        let before = self.done.fetch_add(queries, Relaxed);
+        let step = |done: usize| done * Self::CALLS / self.total;
+        if step(before + queries) > step(before) {
+            watcher((before + queries) as f64 / self.total as f64);
+        }
+    }
+}

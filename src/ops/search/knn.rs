@@ -1,0 +1,152 @@
+//! The k nearest neighbors.
+
+use super::call::Call;
+use super::goal::{Goal, Meter};
+use super::gradient;
+use super::options::{SearchOptions, Settings};
+use crate::dispatch::{self, Backward, Handler, Op, Outputs};
+use crate::error::{Error, Result, ensure};
+use crate::local::search::Room;
+use crate::tensor::{ShardTensor, Spec};
+
+/// The result of [`ShardTensor::knn`]. Its rows are sharded like those of the queries.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Neighbors {
+    /// `[queries, k]` i64: global rows of the points, from the nearest, with ties by index.
+    pub indices: ShardTensor,
+    /// `[queries, k]`: Euclidean distances in the points' dtype, differentiable in both inputs.
+    pub distances: ShardTensor,
+    /// The handler that ran: `local`, `ring` or `routed`.
+    pub method: &'static str,
+}
+
+impl ShardTensor {
+    /// For each row of `queries`, the `k` nearest rows of this `[points, dim]` tensor, exactly.
+    /// Communicates.
+    ///
+    /// A point with a coordinate that is not finite is nobody's neighbor. Such a query gets the
+    /// index -1 and an infinite distance.
+    ///
+    /// ```
+    /// # use shardtensor::{Launcher, Placement::Shard, ShardTensor, candle::Tensor};
+    /// Launcher::new().ranks(2).run(|world| {
+    ///     let line = Tensor::new(&[[0f32], [1.], [3.], [7.]], world.device())?;
+    ///     let points = ShardTensor::from_full(&line, &world.mesh(), &[Shard(0)])?;
+    ///     let near = points.knn(&points, 2)?;
+    ///     assert_eq!(near.indices.full_tensor()?.to_vec2::<i64>()?, [[0, 1], [1, 0], [2, 1], [3, 2]]);
+    ///     Ok(())
+    /// })?;
+    /// # Ok::<(), shardtensor::Error>(())
+    /// ```
+    pub fn knn(&self, queries: &Self, k: usize) -> Result<Neighbors> {
+        self.knn_with(queries, k, &SearchOptions::new())
+    }
+
+    /// [`knn`](Self::knn) with options. Communicates.
+    ///
+    /// Where a batch has fewer than `k` points, its rows end with -1 and infinity.
+    pub fn knn_with(&self, queries: &Self, k: usize, options: &SearchOptions) -> Result<Neighbors> {
+        let (op, inputs) = (Knn::new(k, options), options.inputs(self, queries));
+        let method = dispatch::handler_for(&op, &inputs)?;
+        let outputs = dispatch::call_many(op, &inputs)?.try_into();
+        let [indices, distances] =
+            outputs.map_err(|_| Error::invalid(Knn::NAME, "a handler must give two tensors"))?;
+        Ok(Neighbors { indices, distances, method })
+    }
+}
+
+/// The op of [`ShardTensor::knn`]. Its inputs are the points, the queries, and maybe the batch ids
+/// of both. Its outputs are the indices and the distances.
+#[derive(Debug)]
+pub struct Knn {
+    k: usize,
+    settings: Settings,
+}
+
+impl Knn {
+    /// The op for a call with these arguments. Does not communicate.
+    pub fn new(k: usize, options: &SearchOptions) -> Self {
+        Self { k, settings: options.settings.clone() }
+    }
+
+    /// The number of neighbors. Does not communicate.
+    pub fn k(&self) -> usize {
+        self.k
+    }
+
+    /// Whether query `i` leaves out point `i`. Does not communicate.
+    pub fn excludes_self(&self) -> bool {
+        self.settings.exclude_self
+    }
+
+    /// The period of each axis, if space is periodic. Does not communicate.
+    pub fn periods(&self) -> Option<&[f64]> {
+        self.settings.periods.as_deref()
+    }
+
+    fn handler(&self, inputs: &[&Spec]) -> &'static str {
+        self.settings.method.handler(inputs[0], inputs[1], self.k)
+    }
+
+    fn check_enough(&self, points: &Spec, usable: usize, kind: &str) -> Result<()> {
+        let shares =
+            points.sharding().split_of(0).map(|split| format!(", shares {:?}", split.shares()));
+        ensure!(
+            self.k <= usable.saturating_sub(usize::from(self.settings.exclude_self)),
+            Self::NAME,
+            "k = {}, but points has only {usable} {kind}{} (shape {:?}{})",
+            self.k,
+            if self.settings.exclude_self { ", and each query leaves one out" } else { "" },
+            points.dims(),
+            shares.unwrap_or_default()
+        );
+        Ok(())
+    }
+}
+
+impl Op for Knn {
+    const NAME: &'static str = "knn";
+
+    fn check(&self, inputs: &[&Spec]) -> Result<()> {
+        self.settings.check(Self::NAME, inputs)?;
+        ensure!(self.k > 0, Self::NAME, "k must be at least 1");
+        self.check_enough(inputs[0], inputs[0].dims()[0], "rows")
+    }
+
+    fn gradient(&self, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {
+        let indices = backward.output(0)?;
+        let lens = std::iter::repeat_n(self.k, indices.spec().local_shape().dims()[0]);
+        gradient::of_distances(backward, &self.settings, indices.sharding(), lens, [0, 1])
+    }
+}
+
+crate::register!(
+    Handler::new("local", run::<false>).when(|op, inputs| op.handler(inputs) == "local"),
+    Handler::new("ring", run::<false>).when(|op, inputs| op.handler(inputs) == "ring"),
+    Handler::new("routed", run::<true>).when(|op, inputs| op.handler(inputs) == "routed"),
+);
+
+fn run<const ROUTED: bool>(op: &Knn, inputs: &[&ShardTensor]) -> Result<Outputs> {
+    let (Knn { k, settings }, queries) = (op, inputs[1]);
+    let call = Call::new(Knn::NAME, settings, inputs);
+    let (rows, own) = (queries.dims()[0], queries.spec().local_shape().dims()[0]);
+    call.check_memory(
+        rows.saturating_mul(*k),
+        own.saturating_mul(*k),
+        "lower k, or use more machines",
+    )?;
+    let (engine, asked) = call.start(ROUTED)?;
+    op.check_enough(inputs[0].spec(), engine.usable, "finite rows")?;
+    let goal = Goal {
+        op: Knn::NAME,
+        space: &call.space,
+        most: *k,
+        limit: f64::INFINITY,
+        exclude_self: settings.exclude_self,
+        meter: Meter::new(settings.watcher.clone(), engine.work(&asked)),
+    };
+    let (indices, distances) = engine.search(&goal, asked, Room::Every(*k))?;
+    let result = |values| call.result(values, (rows, *k), call.working.clone());
+    Ok([result(indices)?, result(distances)?].into())
+}

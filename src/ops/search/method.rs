@@ -1,0 +1,86 @@
+//! The ways to search sharded points, and the choice between them.
+
+use std::fmt;
+use std::str::FromStr;
+
+use crate::error::{Error, Result};
+use crate::tensor::Spec;
+
+/// How to search points whose rows are sharded. Replicated points are always searched in place.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Method {
+    /// The one that a cost model of work and bytes expects to be faster, from the specs alone.
+    #[default]
+    Auto,
+    /// Queries stay, and all points pass by every rank. It suits high dimensions and few ranks.
+    Ring,
+    /// Points are divided in space, and a query visits only the ranks near it.
+    Routed,
+}
+
+impl Method {
+    const NAMES: [(Self, &str); 3] =
+        [(Self::Auto, "auto"), (Self::Ring, "ring"), (Self::Routed, "routed")];
+
+    /// The name of the handler for these points and queries, which want about `k` neighbors each.
+    pub(super) fn handler(self, points: &Spec, queries: &Spec, k: usize) -> &'static str {
+        match (self, points.sharding().split_of(0)) {
+            (_, None) => "local",
+            (Self::Auto, Some(split))
+                if routing_pays(points, split.parts(), split.is_scattered(), queries, k) =>
+            {
+                "routed"
+            }
+            (Self::Auto, _) => "ring",
+            _ => self.name(),
+        }
+    }
+
+    fn name(self) -> &'static str {
+        Self::NAMES[self as usize].1
+    }
+}
+
+/// Compares the nanoseconds of a rank under both methods. `docs/search.md` has the model.
+fn routing_pays(points: &Spec, ranks: usize, scattered: bool, queries: &Spec, k: usize) -> bool {
+    const BYTE: f64 = 0.2;
+    const LEVEL: f64 = 20.;
+    const LATENCY: f64 = 1e6;
+
+    let [n, dim, m, k, ranks] =
+        [points.dims()[0], points.dims()[1], queries.dims()[0], k, ranks].map(|x| x as f64);
+    let (share, asked) = (n / ranks, m / ranks);
+    let width = points.dtype().size_in_bytes().max(4) as f64;
+    let (row, result) = (dim * width, k * (width + 8.));
+    let search = 20. * (k + 8.);
+    let ring = asked * search * (1. + 0.6 * (ranks - 1.)) + (n - share) * (row + 4.) * BYTE;
+
+    // The other regions that a ball of k points touches, if regions are cubes.
+    let visits = ((1. + (k / share).powf(1. / dim)).powf(dim) - 1.).min(ranks - 1.);
+    let mut routed =
+        asked * (search + visits * (search + (row + result) * BYTE)) + LATENCY * ranks.log2();
+    // A scattered split most likely comes from a partitioner, and then nothing moves.
+    if !scattered {
+        routed += share * (LEVEL * ranks.log2() + (row + 8.) * BYTE)
+            + asked * (0.4 * search + result * BYTE);
+    }
+    routed < ring
+}
+
+impl fmt::Display for Method {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+impl FromStr for Method {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let known = Self::NAMES.into_iter().find(|&(_, name)| name == text);
+        let unknown =
+            || Error::invalid("method", format!("expected auto, ring or routed, not {text:?}"));
+        known.map(|(method, _)| method).ok_or_else(unknown)
+    }
+}

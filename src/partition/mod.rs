@@ -1,0 +1,5 @@
+//! Ways to give rows to ranks.
+
+pub(crate) mod bisection;
+
+pub use bisection::bisect;

@@ -1,0 +1,7 @@
+//! Neighbor search, against brute force and against SciPy.
+
+mod bisection;
+mod brute;
+mod cases;
+mod properties;
+mod traffic;
