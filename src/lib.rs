@@ -9,6 +9,8 @@ pub mod comm;
 pub mod dispatch;
 mod error;
 mod fingerprint;
+#[cfg(feature = "formats")]
+pub mod io;
 mod local;
 mod ops;
 pub mod partition;

@@ -6,6 +6,8 @@
 mod collectives;
 mod common;
 mod faults;
+#[cfg(feature = "formats")]
+mod files;
 mod meshes;
 mod redistribution;
 mod registry;

@@ -63,3 +63,9 @@ pub fn counting(start: usize, dims: &[usize]) -> Tensor {
     Tensor::from_vec((start..start + len).map(|value| value as f64).collect(), dims, &Device::Cpu)
         .unwrap()
 }
+
+/// A file of the shared test data.
+pub fn shared(name: &str) -> std::path::PathBuf {
+    let root = std::env::var_os("SHARDTENSOR_TEST_DATA").expect("SHARDTENSOR_TEST_DATA is not set");
+    std::path::Path::new(&root).join(name)
+}

@@ -1,0 +1,72 @@
+//! The `shardtensor` command: arguments, progress and printing.
+
+mod extent;
+mod info;
+mod input;
+
+use std::io::{ErrorKind, Write};
+use std::process::ExitCode;
+
+use clap::{Args, Parser};
+use shardtensor::{Error, Launcher, Result, World};
+
+/// Works on point clouds, meshes and graphs too big for one device, on threads or under mpirun.
+#[derive(Parser)]
+#[command(version)]
+enum Command {
+    /// Shows what is read from a file
+    Info(info::Info),
+}
+
+/// The options of every subcommand.
+#[derive(Args)]
+struct Job {
+    /// Run N ranks as threads [default: 1, or one for each process of mpirun]
+    #[arg(long, value_name = "N")]
+    ranks: Option<usize>,
+    /// Print the report as one line of JSON
+    #[arg(long)]
+    json: bool,
+}
+
+/// What a subcommand has to say, to programs and to people.
+trait Report: serde::Serialize + std::fmt::Display {}
+
+impl<T: serde::Serialize + std::fmt::Display> Report for T {}
+
+impl Job {
+    /// Runs `program` on every rank, and prints rank 0's report if all of them succeed.
+    fn run<R: Report + Send>(&self, program: impl Fn(&World) -> Result<R> + Sync) -> Result<()> {
+        let outcomes = Launcher::new().ranks(self.ranks).run(|world| match program(world) {
+            // Every rank has these alike, so no rank is to blame.
+            outcome @ (Ok(_) | Err(Error::File { .. } | Error::Invalid { .. })) => {
+                Ok((world.rank() == 0).then_some(outcome))
+            }
+            Err(error) => Err(error),
+        })?;
+        let Some(report) = outcomes.into_iter().flatten().next().transpose()? else {
+            return Ok(());
+        };
+        let text = match self.json {
+            true => serde_json::to_string(&report).map_err(Error::other)?,
+            false => report.to_string(),
+        };
+        match writeln!(std::io::stdout(), "{text}") {
+            Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Prints a note or a warning once for the whole job.
+fn tell(world: &World, message: std::fmt::Arguments) {
+    if world.rank() == 0 {
+        eprintln!("{message}");
+    }
+}
+
+fn main() -> ExitCode {
+    shardtensor::exit_code(match Command::parse() {
+        Command::Info(command) => command.run(),
+    })
+}

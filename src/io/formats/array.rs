@@ -1,0 +1,97 @@
+//! A tensor that is still in its file.
+
+use std::io::{ErrorKind, Result};
+use std::ops::Range;
+use std::sync::Arc;
+
+use candle_core::{DType, Device, Tensor};
+use half::{bf16, f16};
+
+use super::fault;
+use super::scalar::Number;
+
+type ReadRows = dyn Fn(Range<usize>, &mut Values) -> Result<()> + Send + Sync;
+
+/// A tensor that is still in its file, and can be read by ranges of its first dim.
+#[derive(Clone)]
+pub struct Array {
+    pub shape: Vec<usize>,
+    pub dtype: DType,
+    read: Arc<ReadRows>,
+}
+
+impl Array {
+    /// `read` appends the values of a range of rows that is not empty. The caller has checked that
+    /// the file is long enough for `shape`.
+    pub(super) fn new(
+        shape: impl Into<Vec<usize>>,
+        dtype: DType,
+        read: impl Fn(Range<usize>, &mut Values) -> Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        let (shape, read) = (shape.into(), Arc::new(read));
+        Self { shape, dtype, read }
+    }
+
+    /// The size of the first dim. A scalar is one row.
+    pub fn rows(&self) -> usize {
+        self.shape.first().copied().unwrap_or(1)
+    }
+
+    pub fn read(&self, rows: Range<usize>) -> Result<Tensor> {
+        let mut shape = self.shape.clone();
+        if let Some(first) = shape.first_mut() {
+            *first = rows.len();
+        }
+        let count = element_count(&shape)?;
+        let mut values = Values::new(self.dtype, count)?;
+        if count > 0 {
+            (self.read)(rows, &mut values)?;
+        }
+        if values.bytes.len() != count * self.dtype.size_in_bytes() {
+            return Err(ErrorKind::UnexpectedEof.into());
+        }
+        Tensor::from_raw_buffer(&values.bytes, self.dtype, &shape, &Device::Cpu).map_err(fault)
+    }
+}
+
+/// How many values a shape has, if its bytes and strides can be counted.
+pub fn element_count(shape: &[usize]) -> Result<usize> {
+    let mut dims = shape.iter();
+    match dims.try_fold(16usize, |span, &dim| span.checked_mul(dim.max(1))) {
+        Some(_) => Ok(shape.iter().product()),
+        None => refuse!("the shape {shape:?} is too large for any file"),
+    }
+}
+
+/// Values of one dtype, as they are read.
+pub struct Values {
+    pub dtype: DType,
+    pub bytes: Vec<u8>,
+}
+
+impl Values {
+    pub fn new(dtype: DType, capacity: usize) -> Result<Self> {
+        let (mut bytes, size) = (Vec::new(), capacity * dtype.size_in_bytes());
+        if bytes.try_reserve_exact(size).is_err() {
+            refuse!("this rank's rows take {size} bytes, which do not fit in memory");
+        }
+        Ok(Self { dtype, bytes })
+    }
+
+    #[inline]
+    pub fn push(&mut self, x: Number) -> Result<()> {
+        let out = &mut self.bytes;
+        match self.dtype {
+            DType::F64 => out.extend(x.float().to_ne_bytes()),
+            DType::F32 => out.extend((x.float() as f32).to_ne_bytes()),
+            DType::F16 => out.extend(f16::from_f64(x.float()).to_ne_bytes()),
+            DType::BF16 => out.extend(bf16::from_f64(x.float()).to_ne_bytes()),
+            DType::I64 => out.extend(x.int::<i64>()?.to_ne_bytes()),
+            DType::I32 => out.extend(x.int::<i32>()?.to_ne_bytes()),
+            DType::U32 => out.extend(x.int::<u32>()?.to_ne_bytes()),
+            DType::I16 => out.extend(x.int::<i16>()?.to_ne_bytes()),
+            _ => out.push(x.int()?),
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,91 @@
+//! Cutting the lines of delimited text into cells.
+
+use std::io::{BufRead, Result};
+
+use crate::io::formats::input::{Lines, MAX_LINE};
+
+/// What can stand between cells, the least ambiguous first. A space stands for any run of white space.
+pub const SEPARATORS: [char; 5] = ['\t', ';', '|', ',', ' '];
+
+/// The text of a line that is a comment.
+pub fn comment(line: &str) -> Option<&str> {
+    let line = line.trim_start();
+    // A spreadsheet's `#N/A` or `#DIV/0!` is a bad cell, and its row must not vanish.
+    let error = ["#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NUM!", "#NAME?"];
+    let marked = ["#", "%", "//", "```"].iter().any(|mark| line.starts_with(mark));
+    (marked && !error.iter().any(|cell| line.starts_with(cell)))
+        .then(|| line.trim_start_matches(['#', '%', '/', '`']))
+}
+
+/// The cells of a line, without their quotes and the space around them, and whether a quote is left open.
+pub fn split(line: &str, separator: char) -> (Vec<&str>, bool) {
+    let ends_cell = |c: char| c == separator || separator == ' ' && c.is_whitespace();
+    let padding = |c: char| c.is_whitespace() && (separator == ' ' || c != separator);
+    let (mut cells, mut rest) = (Vec::with_capacity(8), line);
+    loop {
+        rest = rest.trim_start_matches(padding);
+        if separator == ' ' && (rest.is_empty() || rest.starts_with('#')) {
+            return (cells, false);
+        }
+        let quoted = match rest.strip_prefix('"').map(closing_quote) {
+            Some(Some(at)) => at + 2,
+            Some(None) => return (cells, true),
+            None => 0,
+        };
+        let end = rest[quoted..].find(ends_cell).map_or(rest.len(), |at| quoted + at);
+        if let Some(at) = rest[quoted..end].find(" # ") {
+            cells.push(unquote(&rest[..quoted + at]));
+            return (cells, false);
+        }
+        cells.push(unquote(&rest[..end]));
+        let mut after = rest[end..].chars();
+        if after.next().is_none() {
+            return (cells, false);
+        }
+        rest = after.as_str();
+    }
+}
+
+/// Inside quotes, a quote is written twice.
+fn closing_quote(text: &str) -> Option<usize> {
+    let mut from = 0;
+    loop {
+        let at = from + text[from..].find('"')?;
+        if !text[at + 1..].starts_with('"') {
+            return Some(at);
+        }
+        from = at + 2;
+    }
+}
+
+fn unquote(cell: &str) -> &str {
+    let cell = cell.trim();
+    let inside = |quote| cell.strip_prefix(quote)?.strip_suffix(quote);
+    inside('"').or_else(|| inside('\'')).map_or(cell, str::trim)
+}
+
+/// Reads the next line that is not a comment, joined with those that a quoted cell runs on to.
+pub fn next_record(lines: &mut Lines<impl BufRead>, separator: char) -> Result<bool> {
+    while lines.advance_to_text()? {
+        if comment(&lines.line).is_some() {
+            continue;
+        }
+        if lines.line.contains('"') && split(&lines.line, separator).1 {
+            close_quote(lines)?;
+        }
+        return Ok(true);
+    }
+    Ok(false)
+}
+
+fn close_quote(lines: &mut Lines<impl BufRead>) -> Result<()> {
+    let (first, mut record) = (lines.number, std::mem::take(&mut lines.line));
+    while record.len() <= MAX_LINE && lines.advance()? {
+        record.extend([" ", &lines.line]);
+        if lines.line.matches('"').count() % 2 == 1 {
+            lines.line = record;
+            return Ok(());
+        }
+    }
+    refuse!("line {first}: a quote is never closed")
+}

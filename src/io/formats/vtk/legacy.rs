@@ -1,0 +1,270 @@
+//! Legacy `.vtk` files, up to version 5.1, as text or binary.
+
+use std::io::{Result, Seek};
+
+use super::{Cuts, Kinds, cell_run, tuples};
+use crate::io::formats::array::element_count;
+use crate::io::formats::block::{Block, Encoding, skip_words};
+use crate::io::formats::input::{Input, Lines, Source, read_bytes};
+use crate::io::formats::scalar::{Order, Scalar};
+use crate::io::formats::{CellKind, Contents, fault, quoted};
+
+struct Parser {
+    source: Source,
+    lines: Lines<Input>,
+    binary: bool,
+    /// Since version 5, cells are two arrays.
+    has_offsets: bool,
+    /// Whether the arrays that follow belong to the points, and how many rows they have.
+    of_points: bool,
+    rows: usize,
+    /// Cells that still wait for their types.
+    untyped: Option<(usize, Block, Cuts)>,
+    contents: Contents,
+}
+
+pub fn open(source: Source) -> Result<Contents> {
+    let mut lines = Lines::new(source.at(0)?);
+    lines.advance()?;
+    let first = lines.line.to_ascii_lowercase();
+    let Some((_, version)) = first.split_once("# vtk datafile version") else {
+        refuse!("not a legacy VTK file: it does not start with \"# vtk DataFile Version\"");
+    };
+    lines.advance()?; // The title.
+    lines.advance_to_text()?;
+    let binary = match &*lines.line.trim().to_ascii_uppercase() {
+        "ASCII" => false,
+        "BINARY" => true,
+        _ => return Err(lines.fault("expected ASCII or BINARY")),
+    };
+    let mut parser = Parser {
+        source,
+        lines,
+        binary,
+        has_offsets: version.trim().parse().is_ok_and(|version: f64| version >= 5.),
+        of_points: false,
+        rows: 0,
+        untyped: None,
+        contents: Contents::default(),
+    };
+    while let Some(line) = parser.next_line()? {
+        parser
+            .section(&line)
+            .map_err(|error| fault(format!("{}: {error}", quoted(line.trim()))))?;
+    }
+    match (&parser.contents.points, parser.untyped) {
+        (None, _) => refuse!("the file has no POINTS"),
+        (_, Some((1.., ..))) => refuse!("truncated: the cells have no CELL_TYPES"),
+        _ => Ok(parser.contents),
+    }
+}
+
+impl Parser {
+    /// The next line that announces something.
+    fn next_line(&mut self) -> Result<Option<String>> {
+        while self.lines.advance_to_text()? {
+            if !self.lines.line.trim().eq_ignore_ascii_case("METADATA") {
+                return Ok(Some(self.lines.line.clone()));
+            }
+            while self.lines.advance()? && !self.lines.line.trim().is_empty() {}
+        }
+        Ok(None)
+    }
+
+    fn expect_line(&mut self) -> Result<String> {
+        self.next_line()?.ok_or_else(|| fault("truncated: the file ends here"))
+    }
+
+    fn section(&mut self, line: &str) -> Result<()> {
+        let words: Vec<_> = line.split_whitespace().collect();
+        let keyword = words[0].to_ascii_uppercase();
+        let colors = if self.binary { "unsigned_char" } else { "float" };
+        match (&*keyword, &words[1..]) {
+            ("DATASET", [kind]) => match &*kind.to_ascii_uppercase() {
+                "UNSTRUCTURED_GRID" | "POLYDATA" => {}
+                _ => refuse!("this kind of data set is not supported: save an unstructured grid"),
+            },
+            ("POINTS", [rows, scalar]) => {
+                let rows = count(rows)?;
+                let block = self.block(scalar, element_count(&[rows, 3])?)?;
+                self.contents.points = Some(tuples(block, rows, 3)?);
+            }
+            ("CELLS", [cells, size]) => {
+                self.untyped = Some(self.cells(count(cells)?, count(size)?)?)
+            }
+            ("CELL_TYPES", [cells]) => {
+                let kinds = Kinds::Listed(self.block("int", count(cells)?)?);
+                let (cells, points, cuts) =
+                    self.untyped.take().ok_or_else(|| fault("there are no CELLS"))?;
+                self.contents.cells.push(cell_run(cells, points, cuts, kinds)?);
+            }
+            ("VERTICES", [cells, size]) => self.polygonal(cells, size, CellKind::vertices)?,
+            ("LINES", [cells, size]) => self.polygonal(cells, size, CellKind::line)?,
+            ("POLYGONS", [cells, size]) => self.polygonal(cells, size, CellKind::polygon)?,
+            ("TRIANGLE_STRIPS", [cells, size]) => self.polygonal(cells, size, CellKind::strip)?,
+            ("POINT_DATA" | "CELL_DATA", [rows]) => {
+                (self.of_points, self.rows) = (keyword == "POINT_DATA", count(rows)?);
+                let points = self.contents.points.as_ref().map_or(0, |points| points.rows());
+                if self.of_points && self.rows != points {
+                    refuse!("there are {points} points");
+                }
+            }
+            ("SCALARS", [name, scalar, components @ ..]) => {
+                // The table's name is required, but some writers leave it out.
+                let start = self.lines.input.stream_position()?;
+                let named = self.lines.advance_to_text()?
+                    && self
+                        .lines
+                        .line
+                        .trim_start()
+                        .to_ascii_uppercase()
+                        .starts_with("LOOKUP_TABLE");
+                if !named {
+                    self.lines.input = self.source.at(start)?;
+                }
+                self.field(
+                    name,
+                    scalar,
+                    self.rows,
+                    components.first().map_or(Ok(1), |text| count(text))?,
+                )?;
+            }
+            ("VECTORS" | "NORMALS", [name, scalar]) => self.field(name, scalar, self.rows, 3)?,
+            ("TENSORS", [name, scalar]) => self.field(name, scalar, self.rows, 9)?,
+            ("TENSORS6", [name, scalar]) => self.field(name, scalar, self.rows, 6)?,
+            ("GLOBAL_IDS" | "PEDIGREE_IDS" | "EDGE_FLAGS", [name, scalar]) => {
+                self.field(name, scalar, self.rows, 1)?
+            }
+            ("TEXTURE_COORDINATES", [name, width, scalar]) => {
+                self.field(name, scalar, self.rows, count(width)?)?
+            }
+            ("COLOR_SCALARS", [name, width]) => {
+                self.field(name, colors, self.rows, count(width)?)?
+            }
+            ("LOOKUP_TABLE", [_, size]) => {
+                drop(self.block(colors, element_count(&[count(size)?, 4])?)?)
+            }
+            ("FIELD", [_, arrays]) => {
+                for _ in 0..count(arrays)? {
+                    let line = self.expect_line()?;
+                    match line.split_whitespace().collect::<Vec<_>>()[..] {
+                        ["NULL_ARRAY"] => {}
+                        [name, width, rows, scalar] => {
+                            self.field(name, scalar, count(rows)?, count(width)?)?
+                        }
+                        _ => refuse!("{} does not announce an array", quoted(&line)),
+                    }
+                }
+            }
+            _ => refuse!(
+                "not a section of a VTK file, or the array before it is longer than it says"
+            ),
+        }
+        Ok(())
+    }
+
+    fn cells(&mut self, cells: usize, size: usize) -> Result<(usize, Block, Cuts)> {
+        if !self.has_offsets {
+            if cells > size {
+                refuse!("{size} values cannot hold {cells} cells");
+            }
+            return Ok((cells, self.block("int", size)?, Cuts::Inline));
+        }
+        let mut array = |keyword: &str, count| {
+            let line = self.expect_line()?;
+            match line.split_whitespace().collect::<Vec<_>>()[..] {
+                [word, scalar] if word.eq_ignore_ascii_case(keyword) => self.block(scalar, count),
+                _ => refuse!("expected {keyword}, not {}", quoted(&line)),
+            }
+        };
+        let cuts = Cuts::Ends { block: array("OFFSETS", cells)?, skipped: 1 };
+        Ok((cells.saturating_sub(1), array("CONNECTIVITY", size)?, cuts))
+    }
+
+    fn polygonal(&mut self, cells: &str, size: &str, kind: fn(usize) -> CellKind) -> Result<()> {
+        let (cells, points, cuts) = self.cells(count(cells)?, count(size)?)?;
+        self.contents.cells.push(cell_run(cells, points, cuts, Kinds::BySize(kind))?);
+        Ok(())
+    }
+
+    /// Passes an array, and keeps it if it has numbers for each point.
+    fn field(&mut self, name: &str, scalar: &str, rows: usize, components: usize) -> Result<()> {
+        let values = element_count(&[rows, components])?;
+        match scalar {
+            "string" | "utf8_string" => return self.skip_strings(values),
+            "bit" => {
+                return self
+                    .block("char", if self.binary { values.div_ceil(8) } else { values })
+                    .map(drop);
+            }
+            _ => {}
+        }
+        let block = self.block(scalar, values)?;
+        if self.of_points && rows == self.rows {
+            self.contents.fields.push((unescape(name), tuples(block, rows, components)?));
+        }
+        Ok(())
+    }
+
+    /// Passes `count` numbers, and says where they are.
+    fn block(&mut self, scalar: &str, count: usize) -> Result<Block> {
+        let scalar = match &*scalar.to_ascii_lowercase() {
+            "char" | "signed_char" => Scalar::I8,
+            "unsigned_char" => Scalar::U8,
+            "short" => Scalar::I16,
+            "unsigned_short" => Scalar::U16,
+            "int" | "vtkidtype" | "vtktypeint32" => Scalar::I32,
+            "unsigned_int" | "vtktypeuint32" => Scalar::U32,
+            "long" | "vtktypeint64" => Scalar::I64,
+            "unsigned_long" | "vtktypeuint64" => Scalar::U64,
+            "float" => Scalar::F32,
+            "double" => Scalar::F64,
+            _ => refuse!("unknown type {}", quoted(scalar)),
+        };
+        let input = &mut self.lines.input;
+        let encoding = if self.binary { Encoding::Raw(Order::Big) } else { Encoding::Text };
+        let block = Block::new(&self.source, input.stream_position()?, encoding, scalar, count)?;
+        match self.binary {
+            true => input.seek_relative((count * scalar.size()) as i64)?,
+            false => skip_words(input, count)?,
+        }
+        Ok(block)
+    }
+
+    fn skip_strings(&mut self, count: usize) -> Result<()> {
+        for _ in 0..count {
+            if !self.binary {
+                self.lines
+                    .advance()?
+                    .then_some(())
+                    .ok_or_else(|| fault("truncated: a string is missing"))?;
+                continue;
+            }
+            // The top two bits say whether the length takes 8, 4, 2 or 1 bytes.
+            let input = &mut self.lines.input;
+            let [first] = read_bytes(input)?;
+            let mut length = i64::from(first & 0x3f);
+            for _ in 1..8 >> (first >> 6) {
+                length = length << 8 | i64::from(read_bytes::<1>(input)?[0]);
+            }
+            input.seek_relative(length)?;
+        }
+        Ok(())
+    }
+}
+
+fn count(text: &str) -> Result<usize> {
+    text.parse().map_err(|_| fault(format!("{} is not a count", quoted(text))))
+}
+
+/// Names spell a space as `%20`.
+fn unescape(name: &str) -> String {
+    let mut parts = name.split('%');
+    let mut bytes = Vec::from(parts.next().unwrap_or_default());
+    for part in parts {
+        let code = part.get(..2).and_then(|code| u8::from_str_radix(code, 16).ok());
+        bytes.push(code.unwrap_or(b'%'));
+        bytes.extend(&part.as_bytes()[if code.is_some() { 2 } else { 0 }..]);
+    }
+    String::from_utf8_lossy(&bytes).into_owned()
+}

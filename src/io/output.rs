@@ -1,0 +1,189 @@
+//! One file that all ranks write into, and that appears whole or not at all.
+
+use std::fs::{File, Permissions};
+use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use candle_core::{Device, Tensor};
+use tempfile::TempPath;
+
+use super::formats::fault;
+use super::team::agree;
+use crate::Placement::Shard;
+use crate::error::ensure;
+use crate::fingerprint::fingerprint;
+use crate::local::host::with_bytes;
+use crate::sharding::Along;
+use crate::{Mesh, Result, ShardTensor, Split};
+
+/// Writes shorter than this cost more than moving the data to the ranks that can write it in one go.
+const SHORT_RUN: usize = 64 << 10;
+
+/// A stretch of the file.
+pub(super) enum Piece<'a> {
+    /// The same on every rank.
+    Bytes(Vec<u8>),
+    /// The whole tensor, in row-major order.
+    Tensor(&'a ShardTensor),
+}
+
+impl Piece<'_> {
+    pub fn size(&self) -> usize {
+        match self {
+            Self::Bytes(bytes) => bytes.len(),
+            Self::Tensor(tensor) => tensor.elem_count() * tensor.dtype().size_in_bytes(),
+        }
+    }
+}
+
+/// Writes the pieces end to end into a draft beside `path`, and gives it that name once every rank
+/// has its part on disk.
+pub(super) fn write_pieces(
+    op: &'static str,
+    path: &Path,
+    mesh: &Mesh,
+    pieces: &[Piece],
+) -> Result<()> {
+    let comm = mesh.comm()?;
+    let mut text = Vec::new();
+    for piece in pieces {
+        match piece {
+            Piece::Bytes(bytes) => text.push(bytes),
+            Piece::Tensor(tensor) => {
+                ensure!(tensor.mesh() == mesh, op, "the tensors lie on different meshes");
+            }
+        }
+    }
+    let plans = comm.share(op, &fingerprint((path, text)))?;
+    ensure!(
+        plans.iter().all(|plan| *plan == plans[0]),
+        op,
+        "the ranks differ in the path, or in the tensors' names or shapes"
+    );
+
+    let draft = agree(mesh, path, (comm.rank() == 0).then(|| Draft::create(path)).transpose())?;
+    let name = draft.as_ref().map(|draft| draft.file.as_os_str());
+    let name = PathBuf::from(
+        comm.share(op, &name.map(ToOwned::to_owned))?.swap_remove(0).unwrap_or_default(),
+    );
+    let unseen = |error| {
+        fault(format!("rank {} cannot open the file that rank 0 made: {error}", comm.rank()))
+    };
+    let file = agree(mesh, path, File::options().write(true).open(name).map_err(unseen))?;
+
+    let mut offset = 0;
+    let mut written = Ok(());
+    for piece in pieces {
+        // A rank that has failed to write still takes part in moving data.
+        match piece {
+            Piece::Bytes(bytes) if comm.rank() == 0 => {
+                written = written.and_then(|()| file.write_all_at(bytes, offset))
+            }
+            Piece::Bytes(_) => {}
+            Piece::Tensor(tensor) => {
+                if let Some((block, corner)) = my_block(tensor)? {
+                    let write = |bytes: &[u8]| {
+                        written.and_then(|()| {
+                            write_block(&file, offset, tensor, block.dims(), &corner, bytes)
+                        })
+                    };
+                    written = with_bytes(&block, write)?;
+                }
+            }
+        }
+        offset += piece.size() as u64;
+    }
+    agree(mesh, path, written.and_then(|()| file.sync_data()))?;
+    agree(mesh, path, draft.map_or(Ok(()), Draft::publish))
+}
+
+/// A file that is removed unless it is published.
+struct Draft {
+    file: TempPath,
+    target: PathBuf,
+}
+
+impl Draft {
+    fn create(path: &Path) -> std::io::Result<Self> {
+        let old = path.metadata().ok();
+        if old.as_ref().is_some_and(|old| !old.is_file()) {
+            return Err(fault("exists, and is not a regular file"));
+        }
+        // A link stays a link.
+        let target = path.canonicalize().or_else(|_| std::path::absolute(path))?;
+        let folder = target.parent().unwrap_or(&target);
+        let file = tempfile::Builder::new()
+            .prefix(".shardtensor-")
+            .suffix(".part")
+            .permissions(old.map_or(Permissions::from_mode(0o666), |old| old.permissions()))
+            .tempfile_in(folder)
+            .map_err(|error| {
+                fault(format!("cannot write in {}: {}", folder.display(), error.kind()))
+            })?;
+        Ok(Self { file: file.into_temp_path(), target })
+    }
+
+    fn publish(self) -> std::io::Result<()> {
+        Ok(self.file.persist(self.target)?)
+    }
+}
+
+/// The box of the tensor that the caller writes, on the host, with the index of its first element.
+/// Of replicas, the first writes.
+fn my_block(tensor: &ShardTensor) -> Result<Option<(Tensor, Vec<usize>)>> {
+    let tensor = in_boxes(tensor)?;
+    let mut corner = vec![0; tensor.dims().len()];
+    for (along, &place) in tensor.sharding().axes().iter().zip(tensor.mesh().here()?) {
+        match along.sharded() {
+            Some((dim, split)) => corner[dim] = split.span(place).start,
+            None if place > 0 => return Ok(None),
+            None => {}
+        }
+    }
+    Ok(Some((tensor.to_local()?.to_device(&Device::Cpu)?.contiguous()?, corner)))
+}
+
+/// The tensor with no sum pending and in ranges, so that each share is a box; and in rows, if its
+/// boxes would be written in short runs.
+fn in_boxes(tensor: &ShardTensor) -> Result<ShardTensor> {
+    let dims = tensor.dims();
+    let mut sharding = tensor
+        .sharding()
+        .reduced()
+        .map(|along| along.sharded().map(|(dim, split)| Along::shard(dim, split.as_ranges())));
+    if let Some(axis) = (1..dims.len()).rev().find_map(|dim| sharding.axis_of(dim))
+        && let Shard(dim) = sharding.placements()[axis]
+        && sharding.axis_of(0).is_none()
+    {
+        let ranks = tensor.mesh().shape()[axis];
+        let run = dims[dim..].iter().product::<usize>() * tensor.dtype().size_in_bytes() / ranks;
+        if run < SHORT_RUN && dims[0] >= ranks {
+            sharding = sharding.with(axis, Along::shard(0, Split::even(dims[0], ranks)));
+        }
+    }
+    tensor.redistribute(sharding)
+}
+
+/// Writes a box of `sides` at `corner` of a tensor that starts at `offset`, run by run.
+fn write_block(
+    file: &File,
+    offset: u64,
+    tensor: &ShardTensor,
+    sides: &[usize],
+    corner: &[usize],
+    bytes: &[u8],
+) -> std::io::Result<()> {
+    let (dims, size) = (tensor.dims(), tensor.dtype().size_in_bytes());
+    let cut = (0..dims.len()).rfind(|&dim| sides[dim] != dims[dim]).unwrap_or(0);
+    let run = sides[cut..].iter().product::<usize>();
+    for (index, bytes) in bytes.chunks((run * size).max(1)).enumerate() {
+        let (mut rest, mut stride, mut at) = (index * run, size, 0);
+        for dim in (0..dims.len()).rev() {
+            at += (corner[dim] + rest % sides[dim]) * stride;
+            rest /= sides[dim];
+            stride *= dims[dim];
+        }
+        file.write_all_at(bytes, offset + at as u64)?;
+    }
+    Ok(())
+}
