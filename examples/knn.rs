@@ -3,6 +3,8 @@
 //!     cargo run --release --example knn
 //!     mpirun -n 4 target/release/examples/knn
 
+mod common;
+
 use std::f32::consts::TAU;
 use std::process::ExitCode;
 use std::time::Instant;
@@ -12,7 +14,7 @@ use rand::prelude::*;
 use shardtensor::Placement::Shard;
 use shardtensor::candle::Tensor;
 use shardtensor::search::{Method, SearchOptions};
-use shardtensor::{Error, Launcher, Result, ShardTensor, Split, World, launch};
+use shardtensor::{Error, Result, ShardTensor, Split, World};
 
 /// How many of its queries each rank checks.
 const SAMPLE: usize = 25;
@@ -26,9 +28,8 @@ struct Arguments {
     /// The neighbors of each.
     #[arg(short, default_value_t = 16)]
     k: usize,
-    /// The number of ranks [default: 4 threads, or the processes of mpirun].
-    #[arg(long)]
-    ranks: Option<usize>,
+    #[command(flatten)]
+    job: common::Job,
     /// auto, ring or routed.
     #[arg(long, default_value_t)]
     method: Method,
@@ -39,9 +40,7 @@ fn main() -> ExitCode {
 }
 
 fn run(arguments: &Arguments) -> Result<Vec<()>> {
-    let on_threads = launch(|world| Ok(world.transport() == "threads"))?[0];
-    let ranks = arguments.ranks.or(on_threads.then_some(4));
-    Launcher::new().ranks(ranks).run(|world| search(world, arguments))
+    arguments.job.launcher(4)?.run(|world| search(world, arguments))
 }
 
 fn search(world: &World, arguments: &Arguments) -> Result<()> {

@@ -22,6 +22,7 @@ pub use candle_core as candle;
 pub use error::{Error, Result};
 #[doc(hidden)]
 pub use inventory as __inventory;
+pub use local::device::DeviceKind;
 pub use ops::search;
 pub use sharding::{Placement, ReduceOp, Sharding, Split};
 pub use tensor::{Route, ShardTensor, Spec};

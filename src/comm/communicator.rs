@@ -96,7 +96,7 @@ impl Communicator {
     }
 
     pub(crate) fn device(&self) -> &Device {
-        &self.endpoint.device
+        self.endpoint.device.get().unwrap_or(&Device::Cpu)
     }
 
     pub(crate) fn transport(&self) -> &'static str {

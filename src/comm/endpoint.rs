@@ -1,6 +1,7 @@
 //! One rank's end of a world: its mailbox, its waits, and what it knows of the job's failure.
 
 use std::collections::{HashMap, VecDeque};
+use std::sync::OnceLock;
 use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
 
@@ -13,6 +14,7 @@ use super::scope::Scope;
 use super::traffic::{Kind, Traffic};
 use super::transport::Transport;
 use crate::error::{Error, Result};
+use crate::local::device::DeviceKind;
 
 /// How long a rank waits before it first probes for a deadlock. The pause then doubles.
 const FIRST_PROBE: Duration = Duration::from_millis(100);
@@ -22,6 +24,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 #[derive(Clone, Copy)]
 pub(crate) struct Settings {
     pub timeout: Duration,
+    pub device: DeviceKind,
     /// Whether collectives compare their headers.
     pub checks: bool,
     /// Whether an op may not gather its inputs for want of a sharded handler.
@@ -31,7 +34,8 @@ pub(crate) struct Settings {
 pub(crate) struct Endpoint {
     pub(super) transport: Box<dyn Transport>,
     pub settings: Settings,
-    pub device: Device,
+    /// Known once the ranks have met.
+    pub(super) device: OnceLock<Device>,
     state: Mutex<State>,
 }
 
@@ -64,9 +68,9 @@ pub(super) struct Line<'a> {
 
 impl Endpoint {
     /// An endpoint that belongs to the calling thread, until another adopts it.
-    pub fn new(transport: Box<dyn Transport>, settings: Settings, device: Device) -> Self {
+    pub fn new(transport: Box<dyn Transport>, settings: Settings) -> Self {
         let state = State { owner: Some(thread::current().id()), ..State::default() };
-        Self { transport, settings, device, state: Mutex::new(state) }
+        Self { transport, settings, device: OnceLock::new(), state: Mutex::new(state) }
     }
 
     pub fn adopt(&self) {

@@ -6,7 +6,8 @@ use std::num::NonZero;
 use serde::{Deserialize, Serialize};
 
 use super::communicator::Communicator;
-use crate::error::Result;
+use crate::error::{Result, ensure};
+use crate::local::device::DeviceKind;
 
 /// Where a rank runs.
 #[derive(Serialize, Deserialize)]
@@ -16,19 +17,30 @@ pub(crate) struct Seat {
     cpus: Vec<usize>,
     /// How many it may keep busy, which a container's quota makes fewer.
     quota: usize,
+    device: DeviceKind,
 }
 
 impl Seat {
-    /// The number of threads that is the caller's fair part of its machine. Collective.
-    pub fn fair_threads(world: &Communicator) -> Result<usize> {
-        let seats = world.share("the start of the job", &Self::here())?;
-        Ok(seats[world.rank()].threads_among(&seats))
+    /// Gives the caller its device, and returns the number of threads that is its fair part of the
+    /// machine. Collective.
+    pub fn take(world: &Communicator) -> Result<usize> {
+        let device = world.endpoint.settings.device;
+        let seats = world.share("the start of the job", &Self::here(device))?;
+        for (rank, seat) in seats.iter().enumerate() {
+            let (first, other) = (seats[0].device, seat.device);
+            ensure!(first == other, "launch", "rank 0 runs on {first}, but rank {rank} on {other}");
+        }
+        let mine = &seats[world.rank()];
+        let slot = seats[..world.rank()].iter().filter(|seat| seat.host == mine.host).count();
+        let device = device.open(slot)?;
+        world.endpoint.device.get_or_init(|| device);
+        Ok(mine.threads_among(&seats))
     }
 
-    fn here() -> Self {
+    fn here(device: DeviceKind) -> Self {
         let quota = std::thread::available_parallelism().map_or(1, NonZero::get);
         let cpus = allowed_cpus().unwrap_or_else(|| (0..quota).collect());
-        Self { host: host_name(), cpus, quota }
+        Self { host: host_name(), cpus, quota, device }
     }
 
     /// Each CPU is divided among the ranks that are allowed on it.
@@ -73,11 +85,17 @@ fn allowed_cpus() -> Option<Vec<usize>> {
 
 #[cfg(test)]
 mod tests {
+    use super::DeviceKind::Cpu;
     use super::Seat;
 
     fn threads(seats: &[(&str, std::ops::Range<usize>, usize)]) -> Vec<usize> {
         let seats: Vec<Seat> = (seats.iter().cloned())
-            .map(|(host, cpus, quota)| Seat { host: host.into(), cpus: cpus.collect(), quota })
+            .map(|(host, cpus, quota)| Seat {
+                host: host.into(),
+                cpus: cpus.collect(),
+                quota,
+                device: Cpu,
+            })
             .collect();
         seats.iter().map(|seat| seat.threads_among(&seats)).collect()
     }

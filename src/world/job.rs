@@ -6,8 +6,6 @@ use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::thread;
 use std::time::Duration;
 
-use candle_core::Device;
-
 use super::rank::World;
 use crate::comm::{Communicator, Endpoint, Seat, Settings, Threads, Transport};
 use crate::error::{Error, Result};
@@ -63,7 +61,7 @@ pub(super) fn on_rank<T: Send>(
     threads: Option<usize>,
     program: Program<T>,
 ) -> Result<T> {
-    let comm = Communicator::world(Endpoint::new(transport, settings, Device::Cpu));
+    let comm = Communicator::world(Endpoint::new(transport, settings));
     let result =
         in_pool(&comm, threads, program).inspect_err(|error| comm.endpoint().poison(error));
     match (comm.endpoint().close(), result) {
@@ -76,7 +74,7 @@ pub(super) fn on_rank<T: Send>(
 /// The program runs inside a pool of the rank's own, so that `par_iter` and candle's matrix
 /// products use the rank's cores, and a rank that waits blocks nobody else's work.
 fn in_pool<T: Send>(comm: &Communicator, threads: Option<usize>, program: Program<T>) -> Result<T> {
-    let fair = Seat::fair_threads(comm)?;
+    let fair = Seat::take(comm)?;
     let (world, rank) = (World::new(comm.clone(), threads.unwrap_or(fair)), comm.rank());
     let pool = rayon::ThreadPoolBuilder::new().num_threads(world.threads()).stack_size(STACK);
     let pool = pool.thread_name(move |_| format!("rank {rank}")).build().map_err(Error::other)?;

@@ -8,6 +8,7 @@ use super::job;
 use super::rank::World;
 use crate::comm::{MpiLauncher, Settings};
 use crate::error::{Error, Result, ensure};
+use crate::local::device::DeviceKind;
 
 /// More threads than this are a slip, and would exhaust the process before any error.
 const MOST_THREADS: usize = 4096;
@@ -31,6 +32,7 @@ pub fn launch<T: Send>(program: impl Fn(&World) -> Result<T> + Sync) -> Result<V
 #[must_use = "nothing happens until `run`"]
 pub struct Launcher {
     ranks: Option<usize>,
+    device: Option<DeviceKind>,
     force_threads: bool,
     threads_per_rank: Option<usize>,
     timeout: Option<Duration>,
@@ -48,6 +50,14 @@ impl Launcher {
     /// default is `SHARDTENSOR_RANKS`, or 1. `None` leaves it open.
     pub fn ranks(mut self, ranks: impl Into<Option<usize>>) -> Self {
         self.ranks = ranks.into();
+        self
+    }
+
+    /// What the ranks compute on (`SHARDTENSOR_DEVICE`; the CPU). The GPUs that
+    /// `CUDA_VISIBLE_DEVICES` shows are dealt to the ranks of each machine in turn. A device that the
+    /// build or the machine lacks is an error. `None` leaves it open.
+    pub fn device(mut self, device: impl Into<Option<DeviceKind>>) -> Self {
+        self.device = device.into();
         self
     }
 
@@ -99,8 +109,10 @@ impl Launcher {
             }
         };
         ensure!(!timeout.is_zero(), "launch", "the timeout must be above zero");
+        let device = variable("SHARDTENSOR_DEVICE", "cpu or cuda", |text| text.parse().ok())?;
         let settings = Settings {
             timeout,
+            device: self.device.or(device).unwrap_or_default(),
             checks: self.checks.or(switch("SHARDTENSOR_CHECKS")?).unwrap_or(true),
             strict: self.strict.or(switch("SHARDTENSOR_STRICT")?).unwrap_or(false),
         };

@@ -8,7 +8,7 @@ use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
 
 use clap::{Args, Parser};
-use shardtensor::{Error, Launcher, Result, World};
+use shardtensor::{DeviceKind, Error, Launcher, Result, World};
 
 /// Works on point clouds, meshes and graphs too big for one device, on threads or under mpirun.
 #[derive(Parser)]
@@ -24,6 +24,9 @@ struct Job {
     /// Run N ranks as threads [default: 1, or one for each process of mpirun]
     #[arg(long, value_name = "N")]
     ranks: Option<usize>,
+    /// cpu or cuda [default: SHARDTENSOR_DEVICE, or cpu]
+    #[arg(long)]
+    device: Option<DeviceKind>,
     /// Print the report as one line of JSON
     #[arg(long)]
     json: bool,
@@ -37,12 +40,14 @@ impl<T: serde::Serialize + std::fmt::Display> Report for T {}
 impl Job {
     /// Runs `program` on every rank, and prints rank 0's report if all of them succeed.
     fn run<R: Report + Send>(&self, program: impl Fn(&World) -> Result<R> + Sync) -> Result<()> {
-        let outcomes = Launcher::new().ranks(self.ranks).run(|world| match program(world) {
-            // Every rank has these alike, so no rank is to blame.
-            outcome @ (Ok(_) | Err(Error::File { .. } | Error::Invalid { .. })) => {
-                Ok((world.rank() == 0).then_some(outcome))
+        let outcomes = Launcher::new().ranks(self.ranks).device(self.device).run(|world| {
+            match program(world) {
+                // Every rank has these alike, so no rank is to blame.
+                outcome @ (Ok(_) | Err(Error::File { .. } | Error::Invalid { .. })) => {
+                    Ok((world.rank() == 0).then_some(outcome))
+                }
+                Err(error) => Err(error),
             }
-            Err(error) => Err(error),
         })?;
         let Some(report) = outcomes.into_iter().flatten().next().transpose()? else {
             return Ok(());

@@ -1,0 +1,5 @@
+//! Kernels for NVIDIA GPUs.
+
+mod gpu;
+
+pub(crate) use gpu::open;
