@@ -4,6 +4,8 @@
 //! modules that it lists again under each MPI.
 
 mod collectives;
+#[cfg(feature = "cli")]
+mod command_line;
 mod common;
 mod faults;
 #[cfg(feature = "formats")]

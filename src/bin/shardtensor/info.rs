@@ -7,9 +7,10 @@ use serde::Serialize;
 use shardtensor::io::ReadOptions;
 use shardtensor::{Result, World};
 
+use crate::Job;
 use crate::extent::Extent;
 use crate::input::Input;
-use crate::{Job, tell};
+use crate::progress::{stage, tell};
 
 #[derive(clap::Args)]
 pub struct Info {
@@ -46,7 +47,7 @@ struct Summary {
 
 impl Info {
     pub fn run(&self) -> Result<()> {
-        self.job.run(|world| self.summarize(world))
+        self.job.run(|world| Ok(stage(world, "reading", || self.summarize(world))?.0))
     }
 
     fn summarize(&self, world: &World) -> Result<Summary> {

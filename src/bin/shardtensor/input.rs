@@ -6,9 +6,9 @@ use clap::{Args, ValueEnum};
 use shardtensor::io::{DataFile, DecimalMark, ReadOptions};
 use shardtensor::{Result, World};
 
-use crate::tell;
+use crate::progress::tell;
 
-#[derive(Args, Clone, Default)]
+#[derive(Args, Clone)]
 #[command(next_help_heading = "Input")]
 pub struct Input {
     /// The columns to take from delimited text: names, or numbers from 1

@@ -3,11 +3,18 @@
 mod extent;
 mod info;
 mod input;
+mod knn;
+mod output;
+mod progress;
+mod radius;
+mod search;
 
+use std::fmt::Display;
 use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
 
 use clap::{Args, Parser};
+use serde::Serialize;
 use shardtensor::{DeviceKind, Error, Launcher, Result, World};
 
 /// Works on point clouds, meshes and graphs too big for one device, on threads or under mpirun.
@@ -16,6 +23,10 @@ use shardtensor::{DeviceKind, Error, Launcher, Result, World};
 enum Command {
     /// Shows what is read from a file
     Info(info::Info),
+    /// Finds the exact k nearest neighbors of each query
+    Knn(knn::Knn),
+    /// Finds all neighbors within a distance of each query
+    Radius(radius::Radius),
 }
 
 /// The options of every subcommand.
@@ -32,14 +43,12 @@ struct Job {
     json: bool,
 }
 
-/// What a subcommand has to say, to programs and to people.
-trait Report: serde::Serialize + std::fmt::Display {}
-
-impl<T: serde::Serialize + std::fmt::Display> Report for T {}
-
 impl Job {
     /// Runs `program` on every rank, and prints rank 0's report if all of them succeed.
-    fn run<R: Report + Send>(&self, program: impl Fn(&World) -> Result<R> + Sync) -> Result<()> {
+    fn run<R: Serialize + Display + Send>(
+        &self,
+        program: impl Fn(&World) -> Result<R> + Sync,
+    ) -> Result<()> {
         let outcomes = Launcher::new().ranks(self.ranks).device(self.device).run(|world| {
             match program(world) {
                 // Every rank has these alike, so no rank is to blame.
@@ -63,15 +72,10 @@ impl Job {
     }
 }
 
-/// Prints a note or a warning once for the whole job.
-fn tell(world: &World, message: std::fmt::Arguments) {
-    if world.rank() == 0 {
-        eprintln!("{message}");
-    }
-}
-
 fn main() -> ExitCode {
     shardtensor::exit_code(match Command::parse() {
         Command::Info(command) => command.run(),
+        Command::Knn(command) => command.run(),
+        Command::Radius(command) => command.run(),
     })
 }

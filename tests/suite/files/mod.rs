@@ -40,7 +40,7 @@ impl PartialEq for Whole {
 
 /// All that can be read from a file.
 #[derive(Clone, Debug, Default, PartialEq)]
-struct Seen {
+pub struct Seen {
     tensor: Option<Whole>,
     fields: BTreeMap<String, Whole>,
     /// Each as source and destination.
@@ -77,7 +77,7 @@ impl Seen {
         Ok(seen)
     }
 
-    fn values(&self) -> &[f64] {
+    pub fn values(&self) -> &[f64] {
         &self.tensor.as_ref().expect("a tensor").values
     }
 }
@@ -107,7 +107,7 @@ fn read_with(path: &Path, options: &ReadOptions) -> Result<Seen, String> {
     alone
 }
 
-fn read(path: &Path) -> Result<Seen, String> {
+pub fn read(path: &Path) -> Result<Seen, String> {
     read_with(path, &ReadOptions::new())
 }
 
