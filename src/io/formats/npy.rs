@@ -8,6 +8,9 @@ use super::input::{MAX_LINE, Source, read_bytes};
 use super::scalar::{Order, Scalar};
 use super::{Contents, fault, quoted};
 
+/// Reading past fewer values than this is quicker than seeking.
+const SHORT_GAP: usize = 1 << 14;
+
 pub fn open(source: Source) -> Result<Contents> {
     let mut input = source.at(0)?;
     let length = match &read_bytes(&mut input)? {
@@ -73,14 +76,22 @@ fn parse_shape(text: &str) -> Option<Vec<usize>> {
     dims.map(|dim| dim.trim().trim_end_matches('L').parse().ok()).collect()
 }
 
-/// Each column is a run of the file, so a range of rows takes one seek a column.
+/// Each column is a run of the file, so a range of rows is a stretch of every run.
 fn column_major(block: Block, shape: Vec<usize>) -> Array {
     Array::new(shape.clone(), block.scalar.dtype(), move |rows, values| {
         let (width, size) = (block.count / shape[0], values.dtype.size_in_bytes());
         values.bytes.resize(rows.len() * width * size, 0);
+        let (mut numbers, mut run) =
+            (block.numbers(rows.start)?, Values::new(values.dtype, rows.len())?);
+        let gap = shape[0] - rows.len();
         for column in 0..width {
-            let mut run = Values::new(values.dtype, rows.len())?;
-            block.numbers(column * shape[0] + rows.start)?.copy(rows.len(), &mut run)?;
+            if column > 0 && gap < SHORT_GAP {
+                numbers.copy(gap, &mut run)?;
+            } else if column > 0 {
+                numbers = block.numbers(column * shape[0] + rows.start)?;
+            }
+            run.bytes.clear();
+            numbers.copy(rows.len(), &mut run)?;
             let reverse = |(place, rest), dim| (place * dim + rest % dim, rest / dim);
             let (place, _) = shape[1..].iter().fold((0, column), reverse);
             for (row, value) in values.bytes.chunks_mut(width * size).zip(run.bytes.chunks(size)) {

@@ -51,19 +51,14 @@ fn integers_that_candle_lacks_are_widened_or_refused() {
 
 #[test]
 fn a_column_major_array_is_read_in_rows() {
-    let stored = counting(0, &[4, 3, 2])
-        .permute((2, 1, 0))
-        .unwrap()
-        .flatten_all()
-        .unwrap()
-        .to_vec1::<f64>()
-        .unwrap();
-    let mut bytes = npy("<f8", &[4, 3, 2], bytemuck::cast_slice(&stored));
-    let at = bytes.windows(5).position(|word| word == b"False").unwrap();
-    bytes[at..at + 5].copy_from_slice(b"True ");
-    assert!(
-        read_bytes("a.npy", bytes).unwrap().values().iter().copied().eq((0..24).map(f64::from))
-    );
+    for dims in [[4, 3, 2], [30_000, 2, 2]] {
+        let array = counting(0, &dims);
+        let mut bytes =
+            npy("<f8", &dims, bytemuck::cast_slice(&values(&array.permute((2, 1, 0)).unwrap())));
+        let at = bytes.windows(5).position(|word| word == b"False").unwrap();
+        bytes[at..at + 5].copy_from_slice(b"True ");
+        assert!(read_bytes("a.npy", bytes).unwrap().values() == values(&array));
+    }
 }
 
 #[test]

@@ -77,6 +77,8 @@ fn only_a_guess_gets_a_note() {
     assert_eq!((seen.values(), seen.notes.len()), (&[1., 2., 3.][..], 1));
     let seen = read_bytes("a.csv", "id,x,y,z\n7,1,2,3\nTotal,1,2,3\n").unwrap();
     assert_eq!((seen.values(), seen.notes.len()), (&[1., 2., 3.][..], 1));
+    let seen = read_bytes("a.csv", "id,x,y,z\n7,1,2,3\n#8,1,2,3\n").unwrap();
+    assert!(seen.values().len() == 3 && seen.notes[0].starts_with("line 3 is taken for a comment"));
     assert_eq!(read_bytes("a.csv", "y,x\n1,2\n").unwrap().values(), [2., 1.]);
     assert_eq!(read_bytes("a.csv", "x,y,z\n").unwrap().tensor.unwrap().dims, [0, 3]);
     assert_eq!(

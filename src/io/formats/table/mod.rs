@@ -15,7 +15,7 @@ use super::{Contents, EdgeRows, fault, quoted};
 use crate::io::{DecimalMark, ReadOptions};
 use layout::{Layout, filled};
 use number::Evidence;
-use split::{next_record, split};
+use split::{comment, next_record, split};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
@@ -54,6 +54,8 @@ struct Survey {
     promised: Option<usize>,
     /// The first line that has separators and nothing else.
     bare: Option<usize>,
+    /// The first comment that may be a row with a label such as `#7`.
+    commented: Option<usize>,
     /// The line of a last row that sums up the others.
     totals: Option<usize>,
     /// Which columns have a number in some row.
@@ -84,6 +86,9 @@ pub fn open(source: Source, options: &ReadOptions, kind: Kind) -> Result<Content
             format!("rows with only separators are left out, the first at line {line}")
         }),
     );
+    notes.extend(survey.commented.map(|line| {
+        format!("line {line} is taken for a comment; if it is a row, put its first cell in quotes")
+    }));
     table.mark = match (options.decimal_mark.or(survey.mark), survey.ambiguous) {
         (Some(mark), _) => mark,
         (None, None) => DecimalMark::Point,
@@ -131,6 +136,12 @@ impl Table {
         line.chars().all(|c| c == self.layout.separator || c == '"' || c.is_whitespace())
     }
 
+    fn could_be_row(&self, line: &str) -> bool {
+        let (cells, _) = split(line, self.layout.separator);
+        self.check_width(&cells).is_ok()
+            && self.layout.chosen.iter().all(|&at| number::is_number(cells[at]))
+    }
+
     fn survey(&self) -> Result<Survey> {
         let Layout { separator, skipped, names, chosen, .. } = &self.layout;
         let mut survey = Survey { numeric: vec![false; names.len()], ..Survey::default() };
@@ -146,6 +157,11 @@ impl Table {
                 survey.promised = Some(count.saturating_add(survey.promised.unwrap_or(0)));
                 continue;
             } else if lines.number <= *skipped {
+                continue;
+            } else if comment(&lines.line).is_some() {
+                if self.could_be_row(&lines.line) {
+                    survey.commented.get_or_insert(lines.number);
+                }
                 continue;
             } else if self.is_bare(&lines.line) {
                 survey.bare.get_or_insert(lines.number);
@@ -186,7 +202,8 @@ impl Table {
         let (mut lines, mut row) = (self.source.lines()?, 0);
         while lines.number < self.layout.skipped && lines.advance()? {}
         while row < rows.end && next_record(&mut lines, self.layout.separator)? {
-            if self.is_bare(&lines.line) || self.count_in(&lines.line).is_some() {
+            let line = &lines.line;
+            if comment(line).is_some() || self.is_bare(line) || self.count_in(line).is_some() {
                 continue;
             }
             if row >= rows.start {

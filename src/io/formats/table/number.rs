@@ -34,7 +34,11 @@ pub fn is_missing(cell: &str) -> bool {
 }
 
 pub fn parse(cell: &str, mark: DecimalMark) -> Option<f64> {
-    let plain = (mark == DecimalMark::Point).then(|| cell.parse().ok()).flatten();
+    let plain = match mark {
+        DecimalMark::Point => cell.parse().ok(),
+        DecimalMark::Comma if cell.contains('.') => None,
+        DecimalMark::Comma => cell.replace(',', ".").parse().ok(),
+    };
     plain.or_else(|| respell(cell, mark)?.parse().ok())
 }
 

@@ -64,18 +64,14 @@ fn unquote(cell: &str) -> &str {
     inside('"').or_else(|| inside('\'')).map_or(cell, str::trim)
 }
 
-/// Reads the next line that is not a comment, joined with those that a quoted cell runs on to.
+/// Reads the next line, joined with those that a quoted cell runs on to.
 pub fn next_record(lines: &mut Lines<impl BufRead>, separator: char) -> Result<bool> {
-    while lines.advance_to_text()? {
-        if comment(&lines.line).is_some() {
-            continue;
-        }
-        if lines.line.contains('"') && split(&lines.line, separator).1 {
-            close_quote(lines)?;
-        }
-        return Ok(true);
+    let found = lines.advance_to_text()?;
+    if lines.line.contains('"') && comment(&lines.line).is_none() && split(&lines.line, separator).1
+    {
+        close_quote(lines)?;
     }
-    Ok(false)
+    Ok(found)
 }
 
 fn close_quote(lines: &mut Lines<impl BufRead>) -> Result<()> {
