@@ -39,10 +39,11 @@ pub(super) fn my_rows(mesh: &Mesh, rows: usize) -> Result<Range<usize>> {
     Ok(Split::even(rows, group.size()).span(group.rank()))
 }
 
-/// The caller's [rows](my_rows) of a tensor in any sharding.
+/// The caller's [rows](my_rows) of a tensor in any sharding, on the host.
 pub(super) fn even_share(tensor: &ShardTensor) -> Result<Tensor> {
     let split = Split::even(tensor.dims()[0], tensor.mesh().shape()[0]);
-    tensor.redistribute(by_rows(tensor.mesh()).with_split(0, split))?.to_local()
+    let mine = tensor.redistribute(by_rows(tensor.mesh()).with_split(0, split))?.to_local()?;
+    Ok(mine.to_device(&Device::Cpu)?)
 }
 
 /// The tensor of which each rank has some rows.

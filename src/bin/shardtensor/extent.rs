@@ -1,6 +1,6 @@
 //! Where a cloud lies, and how much of it is nowhere.
 
-use shardtensor::candle::{DType, Tensor};
+use shardtensor::candle::{DType, Device, Tensor};
 use shardtensor::{ReduceOp, Result, ShardTensor};
 
 /// How many values are widened at a time.
@@ -16,7 +16,8 @@ pub struct Extent {
 impl Extent {
     /// `points` is sharded by rows. Communicates.
     pub fn of(points: &ShardTensor) -> Result<Self> {
-        let (mine, (count, width)) = (points.to_local()?, points.shape().dims2()?);
+        let mine = points.to_local()?.to_device(&Device::Cpu)?;
+        let (count, width) = points.shape().dims2()?;
         if count == 0 {
             return Ok(Self { bounds: None, non_finite: 0 });
         }
@@ -35,7 +36,7 @@ impl Extent {
                 }
             }
         }
-        let (comm, device) = (points.mesh().comm()?, mine.device());
+        let (comm, device) = (points.mesh().comm()?, points.device());
         let min = comm.all_reduce(&Tensor::new(min, device)?, ReduceOp::Min)?.to_vec1()?;
         let max = comm.all_reduce(&Tensor::new(max, device)?, ReduceOp::Max)?.to_vec1()?;
         let non_finite = comm
