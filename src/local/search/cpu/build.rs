@@ -2,7 +2,7 @@
 
 use smallvec::{SmallVec, smallvec};
 
-use super::memory::prefetch;
+use super::memory::{prefetch, with_capacity};
 use super::metric::Metric;
 use super::simd::{Real, Row};
 use super::{LEAF, NONE};
@@ -13,57 +13,67 @@ const PARALLEL: usize = 8192;
 const SAMPLE: usize = 64;
 
 /// The rows with only finite values, in the order of the leaves.
-///
-/// Splits only need to be good, not exact: the boxes are measured afterwards.
 pub fn order<T: Real>(points: &[T], metric: Metric<T>) -> Vec<u32> {
-    // The low half of a key is a row. The high half is its place along the current axis, so ties
-    // go by row, and a search among equal points finds the lowest ids together.
-    let rows = points.chunks_exact(metric.columns()).zip(0..);
-    let mut keys = Vec::with_capacity(points.len() / metric.columns());
-    keys.extend(rows.filter(|(point, _)| point.iter().all(|x| x.is_finite())).map(|(_, row)| row));
     match metric.columns() {
-        3 => split::<T, 3>(points, metric, &mut keys),
-        _ => split::<T, 0>(points, metric, &mut keys),
+        2 => order_items::<T, 2>(points, metric),
+        3 => order_items::<T, 3>(points, metric),
+        _ => order_items::<T, 1>(points, metric),
     }
-    keys.iter().map(|&key| key as u32).collect()
 }
 
-/// `COLUMNS` is the number of columns if that is worth knowing at compile time, and otherwise 0.
-fn split<T: Real, const COLUMNS: usize>(points: &[T], metric: Metric<T>, keys: &mut [u64]) {
-    if keys.len() <= LEAF {
-        return;
-    }
-    let columns = if COLUMNS == 0 { metric.columns() } else { COLUMNS };
-    let value = |key: u64, axis: usize| points[key as u32 as usize * columns + axis];
-    let step = keys.len().div_ceil(SAMPLE);
-    let mut sides: SmallVec<[_; 4]> = smallvec![[T::infinity(), T::neg_infinity()]; columns];
-    for &key in keys.iter().step_by(step) {
-        let point = &points[key as u32 as usize * columns..][..columns];
-        for (side, &x) in sides[..columns].iter_mut().zip(point) {
-            *side = widen(*side, x);
+/// A row that is being sorted. If it has few columns it carries them all, as looking them up at
+/// every level would miss the cache. Otherwise `N` is 1, and it has the one that is being split.
+#[derive(Clone, Copy)]
+struct Item<T, const N: usize> {
+    values: [T; N],
+    row: u32,
+}
+
+fn order_items<T: Real, const N: usize>(points: &[T], metric: Metric<T>) -> Vec<u32> {
+    let mut items = with_capacity(points.len() / metric.columns());
+    for (point, row) in points.chunks_exact(if N == 1 { metric.columns() } else { N }).zip(0..) {
+        if point.iter().all(|x| x.is_finite()) {
+            items.push(Item::<T, N> { values: std::array::from_fn(|axis| point[axis]), row });
         }
     }
-    let batches = sides.get(metric.dim).copied();
-    let sides = sides[..metric.dim].iter().copied().enumerate();
-    let length = |(_, [low, high]): (usize, [T; 2])| high - low;
-    let longest = sides.reduce(|a, b| if length(b) > length(a) { b } else { a });
-    let (axis, [low, high]) = longest.expect("a point has a coordinate");
+    split(points, metric, &mut items);
+    items.iter().map(|item| item.row).collect()
+}
 
-    // An f64 is measured from within the node, as it may not have the digits to spare.
-    let origin = if size_of::<T>() == 4 { T::zero() } else { T::zero().max(low).min(high) };
-    for key in keys.iter_mut() {
-        let bits = ((value(*key, axis) - origin).into() as f32).to_bits();
-        let ordered = bits ^ ((bits as i32 >> 31) as u32 | 1 << 31);
-        *key = u64::from(ordered) << 32 | u64::from(*key as u32);
+fn split<T: Real, const N: usize>(points: &[T], metric: Metric<T>, items: &mut [Item<T, N>]) {
+    if items.len() <= LEAF {
+        return;
     }
-    let middle = keys.len().div_ceil(LEAF).div_ceil(2) * LEAF;
-    if batches.is_some_and(|[first, last]| first < last) {
-        keys.select_nth_unstable_by_key(middle, |&key| (value(key, metric.dim).into() as u32, key));
+    let columns = if N == 1 { metric.columns() } else { N };
+    let value = |item: &Item<T, N>, axis: usize| match N {
+        1 => points[item.row as usize * columns + axis],
+        _ => item.values[axis],
+    };
+    // A sample will do: the boxes of the tree are measured afterwards.
+    let mut sides: SmallVec<[_; 4]> = smallvec![[T::infinity(), T::neg_infinity()]; columns];
+    let measured = &mut sides[..columns];
+    for item in items.iter().step_by(items.len().div_ceil(SAMPLE)) {
+        for (axis, side) in measured.iter_mut().enumerate() {
+            *side = widen(*side, value(item, axis));
+        }
+    }
+    let length = |axis: usize| sides[axis][1] - sides[axis][0];
+    let longer = |best, axis| if length(axis) > length(best) { axis } else { best };
+    let axis = (1..metric.dim).fold(0, longer);
+    if N == 1 {
+        items.iter_mut().for_each(|item| item.values[0] = value(item, axis));
+    }
+
+    // Ties go by row, so that a search among equal points finds the lowest ids together.
+    let key = |item: &Item<T, N>| item.values[axis.min(N - 1)].key(item.row);
+    let middle = items.len().div_ceil(LEAF).div_ceil(2) * LEAF;
+    if metric.batched && length(metric.dim) > T::zero() {
+        items.select_nth_unstable_by_key(middle, |item| (value(item, metric.dim).key(0), key(item)));
     } else {
-        keys.select_nth_unstable(middle);
+        items.select_nth_unstable_by_key(middle, key);
     }
-    let (left, right) = keys.split_at_mut(middle);
-    let half = |keys| split::<T, COLUMNS>(points, metric, keys);
+    let (left, right) = items.split_at_mut(middle);
+    let half = |items| split(points, metric, items);
     join(middle, || half(left), || half(right));
 }
 

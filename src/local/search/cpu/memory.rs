@@ -1,7 +1,6 @@
 //! Large buffers: huge pages from the kernel, prefetching, and writes from several threads.
 
 use std::marker::PhantomData;
-use std::ops::Range;
 
 use bytemuck::Zeroable;
 use rayon::prelude::*;
@@ -9,14 +8,24 @@ use rayon::prelude::*;
 use super::LEAF;
 use super::lists::{Layout, List, Slices};
 
-/// Zeros, on huge pages where the system has them: results are written in no order, and with
-/// small pages the faults and TLB misses cost as much as the search.
+/// Zeros, on huge pages where the system has them.
 pub fn zeroed<T: Zeroable>(len: usize) -> Option<Vec<T>> {
-    let values = bytemuck::allocation::try_zeroed_vec::<T>(len).ok()?;
+    bytemuck::allocation::try_zeroed_vec(len).ok().map(on_huge_pages)
+}
+
+/// An empty vector, on huge pages where the system has them.
+pub fn with_capacity<T>(capacity: usize) -> Vec<T> {
+    on_huge_pages(Vec::with_capacity(capacity))
+}
+
+/// Results are written in no order, and with small pages the faults and TLB misses would cost as
+/// much as the search.
+fn on_huge_pages<T>(values: Vec<T>) -> Vec<T> {
     #[cfg(target_os = "linux")]
     {
         const HUGE: usize = 2 << 20;
-        let Range { start, end } = values.as_ptr_range();
+        let start = values.as_ptr();
+        let end = start.wrapping_add(values.capacity());
         let (first, last) = (start.addr().next_multiple_of(HUGE), end.addr() / HUGE * HUGE);
         if first < last {
             let pages = start.with_addr(first).cast_mut().cast();
@@ -24,7 +33,7 @@ pub fn zeroed<T: Zeroable>(len: usize) -> Option<Vec<T>> {
             unsafe { libc::madvise(pages, last - first, libc::MADV_HUGEPAGE) };
         }
     }
-    Some(values)
+    values
 }
 
 /// A name for this machine, and the bytes that Linux could still give, within a container's limit.

@@ -85,7 +85,10 @@ pub trait Task: Sized {
 /// `f32` or `f64`, with its vectors.
 pub trait Real: num_traits::Float + Pod + Send + Sync + Into<f64> {
     type Vector<S: Isa>: Pod;
+    type Key: Ord;
 
+    /// An integer that orders as this number and then `tie` do.
+    fn key(self, tie: u32) -> Self::Key;
     /// The nearest number of this type.
     fn nearest(value: f64) -> Self;
     fn splat<S: Isa>(isa: S, value: Self) -> Self::Vector<S>;
@@ -101,10 +104,18 @@ pub trait Real: num_traits::Float + Pod + Send + Sync + Into<f64> {
 }
 
 macro_rules! real {
-    ($float:ty, $vector:ident, $splat:ident, $fused:ident, $at_most:ident, $bits:ident,
+    ($float:ty, $signed:ty, $key:ty, $vector:ident, $splat:ident, $fused:ident, $at_most:ident, $bits:ident,
      $($name:ident = $op:ident),+) => {
         impl Real for $float {
             type Vector<S: Isa> = S::$vector;
+            type Key = $key;
+
+            #[inline(always)]
+            fn key(self, tie: u32) -> $key {
+                let bits = self.to_bits() as $signed;
+                let ordered = if bits < 0 { bits ^ <$signed>::MAX } else { bits };
+                <$key>::from(ordered) << 32 | <$key>::from(tie)
+            }
 
             #[inline(always)]
             fn nearest(value: f64) -> Self {
@@ -134,9 +145,9 @@ macro_rules! real {
     };
 }
 
-real! { f32, f32s, splat_f32s, mul_add_e_f32s, less_than_or_equal_f32s, bits_f32,
+real! { f32, i32, i64, f32s, splat_f32s, mul_add_e_f32s, less_than_or_equal_f32s, bits_f32,
 plus = add_f32s, minus = sub_f32s, times = mul_f32s, least = min_f32s, most = max_f32s }
-real! { f64, f64s, splat_f64s, mul_add_e_f64s, less_than_or_equal_f64s, bits_f64,
+real! { f64, i64, i128, f64s, splat_f64s, mul_add_e_f64s, less_than_or_equal_f64s, bits_f64,
 plus = add_f64s, minus = sub_f64s, times = mul_f64s, least = min_f64s, most = max_f64s }
 
 /// A [`Row`] with arithmetic, lane by lane.
