@@ -16,7 +16,7 @@ pub(super) struct Exchange {
     len: usize,
     sent: Vec<Rows>,
     /// Where the rows of each sender start among those that arrive, and then their end.
-    pub starts: Vec<usize>,
+    starts: Vec<usize>,
 }
 
 impl Exchange {
@@ -64,17 +64,18 @@ impl Exchange {
         Ok(())
     }
 
-    /// Like `return_lists`, for some of the rows that arrived: `places[i]` among those of rank `i`.
-    pub fn return_some(
-        &self,
-        places: &[Vec<u32>],
-        answers: Packed,
-        lists: &mut Lists,
-    ) -> Result<()> {
-        let device = answers.ids.device().clone();
-        let lens = tell(&self.comm, places.iter().map(Vec::len))?;
-        let starts = offsets(0, places.iter().map(Vec::len));
-        let places = cut(&Tensor::new(places.concat(), &device)?, &starts)?;
+    /// Like `return_lists`, for some of the rows that arrived, in ascending order.
+    pub fn return_some(&self, rows: &[u32], answers: Packed, lists: &mut Lists) -> Result<()> {
+        let before = |&start: &usize| rows.partition_point(|&row| (row as usize) < start);
+        let starts: Vec<usize> = self.starts.iter().map(before).collect();
+        let lens = tell(&self.comm, starts.windows(2).map(|span| span[1] - span[0]))?;
+        // Each sender learns which of its rows these are.
+        let among = |(span, &first): (&[usize], &usize)| {
+            let places = rows[span[0]..span[1]].iter().map(|row| row - first as u32);
+            Tensor::from_iter(places, self.comm.device())
+        };
+        let places: Vec<Tensor> =
+            starts.windows(2).zip(&self.starts).map(among).collect::<Result<_, _>>()?;
         let places = swap(&self.comm, &places, lens.iter().copied())?;
         let answers = self.swap_lists(answers, &starts, lens.into_iter())?;
         for ((sent, places), answers) in self.sent.iter().zip(places).zip(answers) {

@@ -82,7 +82,7 @@ pub(super) fn offsets(first: usize, lens: impl IntoIterator<Item = usize>) -> Ve
 }
 
 /// Room for lists of these lengths, on the device of `like`.
-pub(super) fn room(lens: impl IntoIterator<Item = usize>, like: &Tensor) -> Result<Room> {
+pub(super) fn room_for(lens: impl IntoIterator<Item = usize>, like: &Tensor) -> Result<Room> {
     Ok(Room::Offsets(id_tensor(&offsets(0, lens), like.device())?))
 }
 

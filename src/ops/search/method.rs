@@ -54,7 +54,7 @@ fn routing_pays(points: &Spec, ranks: usize, scattered: bool, queries: &Spec, k:
     let width = points.dtype().size_in_bytes().max(4) as f64;
     let (row, result) = (dim * width, k * (width + 8.));
     let search = 20. * (k + 8.);
-    let ring = asked * search * (1. + 0.6 * (ranks - 1.)) + (n - share) * (row + 4.) * BYTE;
+    let ring = asked * search * (1. + 0.9 * (ranks - 1.)) + (n - share) * (row + 4.) * BYTE;
 
     // The other regions that a ball of k points touches, if regions are cubes.
     let visits = ((1. + (k / share).powf(1. / dim)).powf(dim) - 1.).min(ranks - 1.);

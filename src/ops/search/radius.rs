@@ -7,7 +7,7 @@ use candle_core::{DType, Tensor};
 
 use super::call::{Call, row_comm};
 use super::engine::{Asked, Engine};
-use super::goal::{Goal, Meter, offsets, room, squared_limit};
+use super::goal::{Goal, Meter, offsets, room_for, squared_limit};
 use super::gradient;
 use super::options::{SearchOptions, Settings};
 use crate::dispatch::{self, Backward, Handler, Op, Outputs};
@@ -188,7 +188,7 @@ fn run<const ROUTED: bool>(op: &Radius, inputs: &[&ShardTensor]) -> Result<Outpu
     };
     call.check_memory(entries.len(), own, "lower the radius, or set max_neighbors")?;
     let (indices, distances) =
-        engine.search(&goal, asked, room(counts.iter().copied(), &queries.local)?)?;
+        engine.search(&goal, asked, room_for(counts.iter().copied(), &queries.local)?)?;
 
     let mut starts = offsets(entries.span(part).start, counts);
     starts.truncate(starts.len() - usize::from(part + 1 < entries.parts()));

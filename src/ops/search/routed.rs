@@ -4,10 +4,10 @@
 use candle_core::Tensor;
 
 use super::exchange::Exchange;
-use super::goal::{Goal, room};
+use super::goal::{Goal, room_for};
 use crate::comm::Communicator;
 use crate::error::Result;
-use crate::local::rows::{Rows, id_tensor, tensor_ids};
+use crate::local::rows::{Rows, tensor_ids};
 use crate::local::search::{Cloud, Ids, Lists, Regions, Room, Space, Tree};
 use crate::partition::bisection;
 
@@ -88,8 +88,8 @@ impl Routed {
     }
 
     /// Searches here, and then wherever a nearer point could be.
-    pub fn search(&self, goal: &Goal, queries: &Cloud, space_for: Room) -> Result<Lists> {
-        let mut lists = Lists::new(&queries.rows, space_for)?;
+    pub fn search(&self, goal: &Goal, queries: &Cloud, room: Room) -> Result<Lists> {
+        let mut lists = Lists::new(&queries.rows, room)?;
         goal.with_probe(queries, |probe| probe.search(&self.tree, &mut lists))?;
 
         let bounds = lists.bounds(goal.limit)?;
@@ -106,7 +106,7 @@ impl Routed {
         let limits = visits.send(&bounds)?;
         let probe = goal.probe(&visitors, &limits);
         let counts = tensor_ids(&probe.count(&self.tree, goal.most)?)?;
-        let mut answers = Lists::new(&visitors.rows, room(counts, &limits)?)?;
+        let mut answers = Lists::new(&visitors.rows, room_for(counts, &limits)?)?;
         probe.search(&self.tree, &mut answers)?;
         visits.return_lists(answers.pack()?, &mut lists)?;
         Ok(lists)
@@ -121,55 +121,59 @@ impl Routed {
         counts: Option<&[usize]>,
         lists: &mut Lists,
     ) -> Result<()> {
-        let (order, device) = (tensor_ids(&queries.order)?, queries.rows.device());
+        let device = queries.rows.device();
         let wanted = |row: usize| counts.map_or(goal.most, |counts| counts[row].min(goal.most));
-        let mut rest = &order[..];
-        while self.comm.share(goal.op, &rest.is_empty())?.contains(&false) {
-            // A run of the order is a compact piece of space, which the kernels like.
-            let mut total = 0;
-            let full = |&row: &usize| {
-                total += wanted(row).max(1);
-                total >= CHUNK
+        let mut chunks = chunks(&queries.order.to_vec1()?, queries.len(), wanted).into_iter();
+        let most = self.comm.share(goal.op, &chunks.len())?.into_iter().max();
+        for _ in 0..most.unwrap_or_default() {
+            let Chunk { rows, order } = chunks.next().unwrap_or_default();
+            let room = room_for(rows.iter().map(|&row| wanted(row as usize)), &queries.rows)?;
+            let picked =
+                Rows::List(Tensor::from_iter(rows.iter().map(|&row| i64::from(row)), device)?);
+            let ids = match goal.exclude_self {
+                true => Ids::List(queries.ids.select(&picked, &queries.rows)?),
+                false => Ids::From(0),
             };
-            let chunk;
-            (chunk, rest) =
-                rest.split_at(rest.iter().position(full).map_or(rest.len(), |last| last + 1));
-
-            let (places, rows, order) = by_sender(chunk, &journey.starts);
-            let space_for = room(rows.iter().map(|&row| wanted(row)), &queries.rows)?;
-            let rows = Rows::List(id_tensor(&rows, device)?);
             let chunk = Cloud {
-                rows: rows.select(&queries.rows, 0)?,
-                ids: if goal.exclude_self {
-                    Ids::List(queries.ids.select(&rows, &queries.rows)?)
-                } else {
-                    Ids::From(0)
-                },
+                rows: picked.select(&queries.rows, 0)?,
+                ids,
                 order: Tensor::new(order, device)?,
             };
-            journey.return_some(&places, self.search(goal, &chunk, space_for)?.pack()?, lists)?;
+            journey.return_some(&rows, self.search(goal, &chunk, room)?.pack()?, lists)?;
         }
         Ok(())
     }
 }
 
-/// Groups rows by the rank that sent them. Gives their places among its rows, the rows in that
-/// grouping, and for each of `chunk` where it now is.
-fn by_sender(chunk: &[usize], starts: &[usize]) -> (Vec<Vec<u32>>, Vec<usize>, Vec<u32>) {
-    let mut places = vec![Vec::new(); starts.len() - 1];
-    let file = |&row: &usize| {
-        let sender = starts.partition_point(|&start| start <= row) - 1;
-        places[sender].push((row - starts[sender]) as u32);
-        (sender, places[sender].len() - 1)
-    };
-    let filed: Vec<(usize, usize)> = chunk.iter().map(file).collect();
-    let firsts = super::goal::offsets(0, places.iter().map(Vec::len));
-    let rows = places
-        .iter()
-        .zip(starts)
-        .flat_map(|(places, start)| places.iter().map(move |&place| start + place as usize));
-    let rows = rows.collect();
-    (places, rows, filed.into_iter().map(|(sender, i)| (firsts[sender] + i) as u32).collect())
+/// Some rows of a cloud.
+#[derive(Default)]
+struct Chunk {
+    /// Ascending, which groups them by sender, and lets the sender store their results in order.
+    rows: Vec<u32>,
+    /// Places in `rows`, in the order of the cloud.
+    order: Vec<u32>,
+}
+
+/// Cuts the order of a cloud of `len` rows into runs, which are compact pieces of space.
+fn chunks(order: &[u32], len: usize, wanted: impl Fn(usize) -> usize) -> Vec<Chunk> {
+    let (mut chunks, mut total) = (Vec::<Chunk>::new(), CHUNK);
+    let mut places = vec![None; len];
+    for &row in order {
+        if total >= CHUNK {
+            chunks.push(Chunk::default());
+            total = 0;
+        }
+        total += wanted(row as usize).max(1);
+        let last = chunks.len() - 1;
+        places[row as usize] = Some((last as u32, chunks[last].order.len() as u32));
+        chunks[last].order.push(0);
+    }
+    for (row, (chunk, place)) in (0..).zip(places).filter_map(|(row, place)| Some((row, place?))) {
+        let Chunk { rows, order } = &mut chunks[chunk as usize];
+        order[place as usize] = rows.len() as u32;
+        rows.push(row);
+    }
+    chunks
 }
 
 /// The box around each rank's points.

@@ -68,7 +68,8 @@ fn split<T: Real, const N: usize>(points: &[T], metric: Metric<T>, items: &mut [
     let key = |item: &Item<T, N>| item.values[axis.min(N - 1)].key(item.row);
     let middle = items.len().div_ceil(LEAF).div_ceil(2) * LEAF;
     if metric.batched && length(metric.dim) > T::zero() {
-        items.select_nth_unstable_by_key(middle, |item| (value(item, metric.dim).key(0), key(item)));
+        items
+            .select_nth_unstable_by_key(middle, |item| (value(item, metric.dim).key(0), key(item)));
     } else {
         items.select_nth_unstable_by_key(middle, key);
     }

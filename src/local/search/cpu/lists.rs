@@ -123,8 +123,10 @@ impl<T: Real> List<'_, T> {
         // From the back, so that nothing is overwritten before it has moved.
         let (mut i, mut j) = (old, scratch.len());
         while j > 0 {
-            let kept = i > 0 && (self.squared[i - 1], self.ids[i - 1]) > scratch[j - 1];
-            let entry = if kept { (self.squared[i - 1], self.ids[i - 1]) } else { scratch[j - 1] };
+            let (last, new) = (i.saturating_sub(1), scratch[j - 1]);
+            let old = (self.squared[last], self.ids[last]);
+            let kept = (i > 0) & ((old.0 > new.0) | (old.0 == new.0) & (old.1 > new.1));
+            let entry = std::hint::select_unpredictable(kept, old, new);
             (i, j) = (i - usize::from(kept), j - usize::from(!kept));
             if i + j < room {
                 (self.squared[i + j], self.ids[i + j]) = entry;
