@@ -24,9 +24,21 @@ pub(super) struct Call<'a> {
     pub working: Sharding,
 }
 
-/// A sharding that keeps only the split of the rows.
-pub(super) fn by_rows(sharding: &Sharding) -> Sharding {
-    sharding.map(|along| (along.placement != Placement::Shard(0)).then_some(Along::REPLICATE))
+/// The nearest sharding that divides only rows. Unless the tensor is replicated, it does divide
+/// them, so that no rank gets the whole.
+pub(super) fn by_rows(spec: &Spec) -> Sharding {
+    let sharding = spec.sharding();
+    let rows =
+        sharding.map(|along| (along.placement != Placement::Shard(0)).then_some(Along::REPLICATE));
+    match sharding.placements().iter().position(|&placement| placement != Placement::Replicate) {
+        Some(axis) if rows.is_replicated() => evenly(spec, axis),
+        _ => rows,
+    }
+}
+
+fn evenly(spec: &Spec, axis: usize) -> Sharding {
+    let (rows, mesh) = (spec.dims()[0], spec.mesh().shape());
+    Sharding::replicated(mesh.len()).with(axis, Along::shard(0, Split::even(rows, mesh[axis])))
 }
 
 /// The ranks among which the rows of a tensor are divided, if they are.
@@ -40,11 +52,10 @@ pub(super) fn row_comm<'a>(
 impl<'a> Call<'a> {
     pub fn new(op: &'static str, settings: &'a Settings, inputs: &'a [&'a ShardTensor]) -> Self {
         let (points, queries) = (inputs[0], inputs[1]);
-        let mut working = by_rows(queries.sharding());
+        let mut working = by_rows(queries.spec());
         // Replicated queries are divided among the ranks that divide the points, or each would do all the work.
-        if let (None, Some(axis)) = (working.axis_of(0), points.sharding().axis_of(0)) {
-            let split = Split::even(queries.dims()[0], points.mesh().shape()[axis]);
-            working = working.with(axis, Along::shard(0, split));
+        if let (None, Some(axis)) = (working.axis_of(0), by_rows(points.spec()).axis_of(0)) {
+            working = evenly(queries.spec(), axis);
         }
         Self {
             op,
@@ -58,7 +69,7 @@ impl<'a> Call<'a> {
     /// Indexes the points.
     pub fn index(&self, routed: bool) -> Result<(Engine, Asked)> {
         let points = self.inputs[0];
-        let sharding = by_rows(points.sharding());
+        let sharding = by_rows(points.spec());
         Engine::new(
             self.op,
             row_comm(points.spec(), &sharding)?,
@@ -87,7 +98,7 @@ impl<'a> Call<'a> {
     /// Whether the queries are the very points, so that they need be sorted and moved only once.
     fn is_self_search(&self) -> Result<bool> {
         let points = self.inputs[0];
-        if points.spec() != self.inputs[1].spec() || by_rows(points.sharding()) != self.working {
+        if points.spec() != self.inputs[1].spec() || by_rows(points.spec()) != self.working {
             return Ok(false);
         }
         let here = self.inputs.chunks(2).all(|pair| pair[0].local.id() == pair[1].local.id());
@@ -137,7 +148,7 @@ impl<'a> Call<'a> {
         if gib(bytes(total)) < 0.25 {
             return Ok(());
         }
-        let own = if self.inputs[1].sharding().axis_of(0).is_some() { own } else { total };
+        let own = if self.inputs[1].sharding().is_replicated() { total } else { own };
         let ranks =
             points.mesh().comm()?.share(self.op, &(free_memory(points.device())?, bytes(own)))?;
         let known = ranks
@@ -175,9 +186,9 @@ impl<'a> Call<'a> {
             _ => values.to_dtype(dtype)?.reshape(spec.local_shape())?,
         };
         let result = ShardTensor::from_share(share, spec)?;
-        match queries.sharding().axis_of(0) {
-            Some(_) => Ok(result),
-            None => result.redistribute(by_rows(queries.sharding())),
+        match queries.sharding().is_replicated() {
+            true => result.redistribute(queries.sharding()),
+            false => Ok(result),
         }
     }
 }

@@ -130,7 +130,9 @@ crate::register!(
 fn run<const ROUTED: bool>(op: &Knn, inputs: &[&ShardTensor]) -> Result<Outputs> {
     let (Knn { k, settings }, queries) = (op, inputs[1]);
     let call = Call::new(Knn::NAME, settings, inputs);
-    let (rows, own) = (queries.dims()[0], queries.spec().local_shape().dims()[0]);
+    let rows = queries.dims()[0];
+    let own =
+        queries.spec().with_sharding(Knn::NAME, call.working.clone())?.local_shape().dims()[0];
     call.check_memory(
         rows.saturating_mul(*k),
         own.saturating_mul(*k),

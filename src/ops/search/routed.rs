@@ -202,3 +202,65 @@ fn is_partitioned(comm: &Communicator, regions: &Regions, rows: &Tensor) -> Resu
     let (total, strays) = all.iter().fold((0, 0), |sum, one| (sum.0 + one.0, sum.1 + one.1));
     Ok(strays * STRAYS <= total && all.iter().all(|&(len, _)| len * all.len() < 2 * total))
 }
+
+#[cfg(test)]
+mod tests {
+    use rand::prelude::*;
+
+    use super::super::goal::Meter;
+    use super::*;
+    use crate::Launcher;
+
+    /// For each of 8 ranks, its share of the points, and how many of those must visit another rank.
+    fn shares_and_visitors(
+        rows: usize,
+        point: impl Fn(&mut StdRng) -> [f32; 3] + Sync,
+    ) -> Vec<[usize; 2]> {
+        let job = Launcher::new().threads().ranks(8).run(|world| {
+            let rng = &mut StdRng::seed_from_u64(world.rank() as u64);
+            let own = Tensor::from_iter((0..rows).flat_map(|_| point(rng)), world.device())?
+                .reshape((rows, 3))?;
+            let space = &Space { dim: 3, batched: false, periods: Vec::new() };
+            let ids = Ids::From((world.rank() * rows) as i64);
+            let (routed, Placed { cloud, .. }) = Routed::new(world.comm(), space, own, ids)?;
+
+            let meter = Meter::new(None, 0);
+            let goal = Goal {
+                op: "knn",
+                space,
+                most: 16,
+                limit: f64::INFINITY,
+                exclude_self: false,
+                meter,
+            };
+            let mut lists = Lists::new(&cloud.rows, Room::Every(goal.most))?;
+            goal.with_probe(&cloud, |probe| probe.search(&routed.tree, &mut lists))?;
+            let mut leaving =
+                routed.regions.reached(&cloud.rows, &lists.bounds(goal.limit)?)?.concat();
+            leaving.sort_unstable();
+            leaving.dedup();
+            Ok([cloud.len(), leaving.len()])
+        });
+        job.unwrap()
+    }
+
+    #[test]
+    fn few_queries_of_a_uniform_cloud_leave_their_rank() {
+        let leaving: usize =
+            shares_and_visitors(125_000, |rng| rng.random()).iter().map(|rank| rank[1]).sum();
+        assert!(leaving < 120_000, "{leaving} of a million");
+    }
+
+    #[test]
+    fn clusters_and_far_outliers_get_even_shares() {
+        let point = |rng: &mut StdRng| {
+            let (center, size) = match rng.random_range(0..1000) {
+                0 => (0., 1e12),
+                1..800 => (5., 1e-3),
+                _ => (-3., 1.),
+            };
+            rng.random::<[f32; 3]>().map(|x| center + size * (x - 0.5))
+        };
+        assert!(shares_and_visitors(3000, point).iter().all(|rank| rank[0] == 3000));
+    }
+}

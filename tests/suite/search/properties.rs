@@ -165,7 +165,9 @@ fn knn_equals_brute_force() {
             }
             let near = near?;
             assert_eq!(near.indices.dims(), [queries.dims()[0], k]);
-            assert_eq!(near.indices.sharding().split_of(0), queries.sharding().split_of(0));
+            if queries.sharding().split_of(1).is_none() {
+                assert_eq!(near.indices.sharding(), queries.sharding());
+            }
             case.assert_found(&near.indices, &near.distances, &lists, seed)?;
         }
         Ok(())
