@@ -40,7 +40,7 @@ fn main() -> ExitCode {
 }
 
 fn run(arguments: &Arguments) -> Result<Vec<()>> {
-    arguments.job.launcher(4)?.run(|world| search(world, arguments))
+    arguments.job.launcher(4).run(|world| search(world, arguments))
 }
 
 fn search(world: &World, arguments: &Arguments) -> Result<()> {

@@ -17,16 +17,22 @@ impl Hasher for Fingerprint {
     }
 
     fn write_u64(&mut self, word: u64) {
-        // The finalizer of SplitMix64: a bijection in which every bit moves every other.
-        let mut x = self.0.rotate_left(23).wrapping_add(0x9e37_79b9_7f4a_7c15) ^ word;
-        x = (x ^ (x >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        x = (x ^ (x >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-        self.0 = x ^ (x >> 31);
+        self.0 = scramble(self.0.rotate_left(23).wrapping_add(GOLDEN) ^ word);
     }
 
     fn write_usize(&mut self, word: usize) {
         self.write_u64(word as u64);
     }
+}
+
+/// The step of SplitMix64.
+pub(crate) const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
+
+/// The finalizer of SplitMix64: a bijection in which every bit moves every other.
+pub(crate) fn scramble(mut x: u64) -> u64 {
+    x = (x ^ (x >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    x = (x ^ (x >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+    x ^ (x >> 31)
 }
 
 /// The fingerprint of a value.

@@ -5,6 +5,7 @@
 //! any split, or a clear error. [`launch`] runs the ranks as threads, or as the processes of
 //! `mpirun`.
 
+mod autograd;
 pub mod comm;
 pub mod dispatch;
 mod error;
@@ -12,13 +13,17 @@ mod fingerprint;
 #[cfg(feature = "formats")]
 pub mod io;
 mod local;
-mod ops;
+pub mod nn;
+pub mod ops;
 pub mod partition;
 mod sharding;
 mod tensor;
+pub mod testing;
 mod world;
 
+pub use autograd::{Gradients, local_map, no_grad, recompute};
 pub use candle_core as candle;
+pub use candle_nn;
 pub use error::{Error, Result};
 #[doc(hidden)]
 pub use inventory as __inventory;

@@ -1,5 +1,7 @@
 //! Runs an op: checks it, picks its handler, and records it.
 
+use std::cell::RefCell;
+use std::collections::BTreeSet;
 use std::hash::Hasher;
 
 use smallvec::SmallVec;
@@ -8,7 +10,7 @@ use super::handler::{Handler, Outputs, Run};
 use super::op::Op;
 use super::{backward, fallback, registry};
 use crate::comm::Scope;
-use crate::error::{Error, Result, ensure};
+use crate::error::{Result, ensure};
 use crate::fingerprint::Fingerprint;
 use crate::tensor::tape::{self, Recording};
 use crate::tensor::{ShardTensor, Spec};
@@ -42,7 +44,7 @@ fn choose<O: Op>(op: &O, inputs: &[&ShardTensor]) -> Result<&'static Handler<O>>
     registry::select(op, &specs)
 }
 
-fn check_meshes(op: &'static str, specs: &[&Spec]) -> Result<()> {
+pub(crate) fn check_meshes(op: &'static str, specs: &[&Spec]) -> Result<()> {
     for pair in specs.windows(2) {
         let (a, b) = (pair[0].mesh(), pair[1].mesh());
         ensure!(a.world() == b.world(), op, "the inputs are of different worlds");
@@ -75,15 +77,22 @@ fn run_handler(
 ) -> Result<Outputs> {
     inputs.iter().for_each(|input| lineage.write_u64(input.lineage));
     let (_scope, _untaped) = (Scope::enter(op, lineage.finish()), Recording::set(false));
-    let mut outputs = handler().inspect_err(|error| {
-        // Only an invalid call is known to have failed on the other ranks too.
-        if let (false, Some(input)) = (matches!(error, Error::Invalid { .. }), inputs.first()) {
-            input.mesh().world().comm().endpoint().poison(error);
-        }
-    })?;
+    WATCHED.with_borrow_mut(|watched| watched.as_mut().map(|ops| ops.insert(op)));
+    let mut outputs = handler()
+        .inspect_err(|error| inputs.iter().for_each(|input| input.mesh().world().spread(error)))?;
     for output in &mut outputs.tensors {
         lineage.write_u64(output.spec.fingerprint());
         (output.lineage, output.edge) = (lineage.finish(), None);
     }
     Ok(outputs)
+}
+
+thread_local! {
+    static WATCHED: RefCell<Option<BTreeSet<&'static str>>> = const { RefCell::new(None) };
+}
+
+/// Runs `f`, and tells which ops it called.
+pub(crate) fn watch<T>(f: impl FnOnce() -> T) -> (T, BTreeSet<&'static str>) {
+    WATCHED.set(Some(BTreeSet::new()));
+    (f(), WATCHED.take().unwrap_or_default())
 }

@@ -4,7 +4,6 @@ use candle_core::Tensor;
 
 use super::handler::Outputs;
 use crate::error::{Error, Result, ensure};
-use crate::sharding::Sharding;
 use crate::tensor::{ShardTensor, Spec};
 
 type OnWhole<'a> = &'a dyn Fn(&[&Tensor]) -> Result<Vec<Tensor>>;
@@ -31,7 +30,7 @@ pub(super) fn on_whole(op: &'static str, inputs: &[&ShardTensor], run: OnWhole) 
             eprintln!("warning: {op}: {cost}; gathering them");
         }
     }
-    let replicated = Sharding::replicated(mesh.shape().len());
+    let replicated = mesh.replicated();
     let whole = inputs
         .iter()
         .map(|input| Ok(input.redistribute(&replicated)?.local))

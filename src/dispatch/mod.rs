@@ -37,6 +37,7 @@ mod registry;
 
 pub use backward::Backward;
 pub use call::{call, call_many, handler_for};
+pub(crate) use call::{check_meshes, watch};
 pub use handler::{Handler, Outputs};
 pub use op::{Keep, Op};
 #[doc(hidden)]

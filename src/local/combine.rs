@@ -43,7 +43,8 @@ fn on_host<T: Number>(first: &Tensor, rest: &[Tensor], op: ReduceOp) -> Result<T
     Ok(Tensor::from_vec(total, first.shape(), &Device::Cpu)?)
 }
 
-fn on_device(total: &Tensor, term: &Tensor, op: ReduceOp) -> Result<Tensor> {
+/// One step in candle's ops, for any device.
+pub(super) fn on_device(total: &Tensor, term: &Tensor, op: ReduceOp) -> Result<Tensor> {
     let take_if = |better: Tensor| better.maximum(&term.ne(term)?)?.where_cond(term, total);
     Ok(match op {
         ReduceOp::Sum => total.add(term)?,
@@ -53,23 +54,24 @@ fn on_device(total: &Tensor, term: &Tensor, op: ReduceOp) -> Result<Tensor> {
     })
 }
 
-/// A tensor of the value that changes nothing under `op`.
+/// The value that changes nothing under `op`.
+pub(crate) fn neutral<T: Number>(op: ReduceOp) -> T {
+    match op {
+        ReduceOp::Sum => T::zero(),
+        ReduceOp::Product => T::one(),
+        ReduceOp::Min => T::GREATEST,
+        ReduceOp::Max => T::LEAST,
+    }
+}
+
+/// A tensor of the neutral value of `op`.
 pub(crate) fn identity(
     op: ReduceOp,
     shape: &Shape,
     dtype: DType,
     device: &Device,
 ) -> Result<Tensor> {
-    fn value<T: Number>(op: ReduceOp) -> T {
-        match op {
-            ReduceOp::Sum => T::zero(),
-            ReduceOp::Product => T::one(),
-            ReduceOp::Min => T::GREATEST,
-            ReduceOp::Max => T::LEAST,
-        }
-    }
-
-    let one = with_number!(dtype, T => Tensor::new(value::<T>(op), device)?,
+    let one = with_number!(dtype, T => Tensor::new(neutral::<T>(op), device)?,
         else identity(op, &Shape::from(()), DType::F32, device)?.to_dtype(dtype)?);
     Ok(one.broadcast_as(shape)?.contiguous()?)
 }

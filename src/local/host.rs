@@ -6,6 +6,7 @@ use std::ops::{Deref, Range};
 use candle_core::op::BackpropOp;
 use candle_core::{CpuStorage, DType, Device, Shape, Storage, StorageRef, Tensor, WithDType};
 
+use super::memory::prefer_huge_pages;
 use crate::error::{Error, Result};
 
 /// Evaluates `$body` with `$T` as the element type of `$dtype`, or else `$other`.
@@ -50,6 +51,16 @@ pub(crate) struct View<'a, T> {
 pub(crate) fn view<T: WithDType>(tensor: &Tensor) -> Result<View<'_, T>> {
     let (storage, range) = locate(tensor)?;
     T::cpu_storage_as_slice(on_cpu(&storage))?;
+    Ok(View { storage, range, element: PhantomData })
+}
+
+/// Borrows all the storage behind a CPU tensor of any strides, which its layout indexes.
+pub(crate) fn whole_storage<T: WithDType>(tensor: &Tensor) -> Result<View<'_, T>> {
+    let (storage, _) = tensor.storage_and_layout();
+    let Storage::Cpu(elements) = &*storage else {
+        return Err(Error::other("expected a tensor in host memory"));
+    };
+    let range = 0..T::cpu_storage_as_slice(elements)?.len();
     Ok(View { storage, range, element: PhantomData })
 }
 
@@ -108,7 +119,9 @@ pub(crate) struct Buffer {
 impl Buffer {
     pub fn new(shape: impl Into<Shape>, dtype: DType) -> Result<Self> {
         fn zeros<T: WithDType>(len: usize) -> Vec<T> {
-            vec![T::zero(); len]
+            let mut zeros = vec![T::zero(); len];
+            prefer_huge_pages(&mut zeros);
+            zeros
         }
 
         let shape = shape.into();

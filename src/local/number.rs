@@ -1,5 +1,7 @@
 //! Arithmetic that means the same for every element type, and never panics.
 
+use std::ops::{Add, Div, Mul, Sub};
+
 use candle_core::{DType, Tensor, WithDType};
 use half::{bf16, f16};
 
@@ -11,46 +13,47 @@ pub(crate) trait Number: WithDType + bytemuck::Pod {
     const GREATEST: Self;
 
     fn plus(self, other: Self) -> Self;
+    fn minus(self, other: Self) -> Self;
     fn times(self, other: Self) -> Self;
+    /// An integer divisor must not be zero.
+    fn over(self, other: Self) -> Self;
 
     #[inline(always)]
-    fn is_nan(self) -> bool {
+    fn is_unordered(self) -> bool {
         self.partial_cmp(&self).is_none()
     }
 
     /// The minimum. NaN wins, so that the order of a reduction does not matter.
     #[inline(always)]
     fn lesser(self, other: Self) -> Self {
-        if other < self || other.is_nan() { other } else { self }
+        if other < self || other.is_unordered() { other } else { self }
     }
 
     /// The maximum. NaN wins.
     #[inline(always)]
     fn greater(self, other: Self) -> Self {
-        if other > self || other.is_nan() { other } else { self }
+        if other > self || other.is_unordered() { other } else { self }
     }
 }
 
 macro_rules! numbers {
-    ($($type:ty),+: $least:ident, $greatest:ident, $plus:path, $times:path) => {$(
+    ($($type:ty),+: $limits:tt $methods:tt) => {$(numbers!(@ $type, $limits $methods);)+};
+    (@ $type:ty, [$least:ident, $greatest:ident] {$($name:ident: $method:ident),+}) => {
         impl Number for $type {
             const LEAST: Self = Self::$least;
             const GREATEST: Self = Self::$greatest;
 
-            #[inline(always)]
-            fn plus(self, other: Self) -> Self {
-                $plus(self, other)
-            }
-
-            #[inline(always)]
-            fn times(self, other: Self) -> Self {
-                $times(self, other)
-            }
+            $(#[inline(always)]
+            fn $name(self, other: Self) -> Self {
+                self.$method(other)
+            })+
         }
-    )+};
+    };
 }
-numbers!(u8, u32, i16, i32, i64: MIN, MAX, Self::wrapping_add, Self::wrapping_mul);
-numbers!(bf16, f16, f32, f64: NEG_INFINITY, INFINITY, std::ops::Add::add, std::ops::Mul::mul);
+numbers!(u8, u32, i16, i32, i64: [MIN, MAX] {
+    plus: wrapping_add, minus: wrapping_sub, times: wrapping_mul, over: wrapping_div
+});
+numbers!(bf16, f16, f32, f64: [NEG_INFINITY, INFINITY] { plus: add, minus: sub, times: mul, over: div });
 
 /// The dtype in which values of `dtype` are summed: f32 for narrower floats.
 pub(crate) fn accumulator(dtype: DType) -> DType {

@@ -7,6 +7,7 @@ use rayon::prelude::*;
 
 use super::combine::no_arithmetic;
 use super::host::{self, Buffer, view, with_bytes, with_number};
+use super::memory::filled;
 use super::number::{Number, accumulator, widen};
 use crate::error::Result;
 
@@ -111,7 +112,7 @@ fn add_on_host<T: Number>(
     dims: Vec<usize>,
     dim: usize,
 ) -> Result<Tensor> {
-    let mut total = vec![T::zero(); dims.iter().product()];
+    let mut total = filled::<T>(dims.iter().product(), GRAIN, &|_, _| {});
     for term in terms {
         let (list, term) = term?;
         let width = row_width(&term, dim);
@@ -145,6 +146,15 @@ pub(crate) fn join(parts: &[Tensor], dim: usize) -> Result<Tensor> {
         [] => host::zeros(dims, like.dtype(), like.device()),
         [only] => Ok(only.clone()),
         _ => Ok(Tensor::cat(&filled, dim)?),
+    }
+}
+
+/// A tensor under another shape. candle fails on some empty views.
+pub(crate) fn reshape(tensor: &Tensor, dims: &[usize]) -> Result<Tensor> {
+    match tensor.elem_count() {
+        _ if tensor.dims() == dims => Ok(tensor.clone()),
+        0 => host::zeros(dims, tensor.dtype(), tensor.device()),
+        _ => Ok(tensor.reshape(dims)?),
     }
 }
 

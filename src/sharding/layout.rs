@@ -100,6 +100,10 @@ impl Sharding {
         self.axes.iter().any(|along| along.partial().is_some())
     }
 
+    pub(crate) fn is_sharded(&self) -> bool {
+        self.axes.iter().any(|along| matches!(along.placement, Placement::Shard(_)))
+    }
+
     pub(crate) fn from_axes(axes: impl IntoIterator<Item = Along>) -> Self {
         Self { axes: axes.into_iter().collect(), stray: None }
     }

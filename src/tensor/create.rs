@@ -91,7 +91,7 @@ impl ShardTensor {
         const OP: &str = "from_full";
         let target = Spec::resolve(OP, full.shape().clone(), full.dtype(), mesh, sharding.into())?;
         let values = mesh.world().settings().checks.then(|| checksum(full)).transpose()?;
-        let whole = target.with_sharding(OP, Sharding::replicated(mesh.shape().len()))?;
+        let whole = target.with_sharding(OP, mesh.replicated())?;
         // Only the share goes to the device, and in memory of its own, so that the whole can be freed.
         let whole = Self { local: full.detach(), spec: whole, lineage: 0, edge: None };
         let mut share = whole.keep_shares(&target)?.keep_terms(&target)?.local;
@@ -122,7 +122,7 @@ impl ShardTensor {
         let target = Spec::resolve(OP, shapes.swap_remove(0), dtype, mesh, sharding.into())?;
         let lineage = fingerprint((comm.serial(OP)?, target.fingerprint()));
         let _scope = Scope::enter(OP, lineage);
-        let source = if target.axes().iter().any(|along| along.sharded().is_some()) {
+        let source = if target.sharding().is_sharded() {
             let nothing = || host::zeros(with_len(target.dims(), 0, 0), dtype, device);
             Self::from_share(full.map_or_else(nothing, Ok)?, target.at_root(OP, root)?)?
         } else {

@@ -2,6 +2,7 @@
 
 mod blocks;
 mod create;
+mod diagram;
 pub(crate) mod directory;
 mod read;
 mod redistribute;
@@ -13,4 +14,5 @@ pub(crate) mod tape;
 pub(crate) use directory::exchange_ids;
 pub use route::Route;
 pub use shard_tensor::ShardTensor;
+pub(crate) use shard_tensor::refused;
 pub use spec::Spec;

@@ -7,7 +7,6 @@ use super::shard_tensor::{ShardTensor, refused};
 use crate::comm::Scope;
 use crate::error::{Result, ensure};
 use crate::local::rows::compact;
-use crate::sharding::Sharding;
 
 impl ShardTensor {
     /// This rank's share, off the tape. Does not communicate, and so refuses a `Partial` tensor.
@@ -35,7 +34,7 @@ impl ShardTensor {
         {
             self.mesh().comm()?.meet("a check of the replicas")?;
         }
-        let whole = self.spec.with_sharding(OP, Sharding::replicated(self.mesh().shape().len()))?;
+        let whole = self.spec.with_sharding(OP, self.mesh().replicated())?;
         Ok(self.moved(&whole)?.local)
     }
 

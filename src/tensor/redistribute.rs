@@ -63,6 +63,21 @@ impl ShardTensor {
         }
     }
 
+    /// The same tensor, whole on every rank.
+    pub(crate) fn replicated(&self) -> Result<Self> {
+        self.redistribute(self.mesh().replicated())
+    }
+
+    /// The same tensor with a dim in ranges if it is scattered, for ops that need its order.
+    pub(crate) fn in_order(&self, dim: usize) -> Result<Self> {
+        match self.sharding().split_of(dim).filter(|split| split.is_scattered()) {
+            Some(split) => {
+                self.redistribute(self.sharding().clone().with_split(dim, split.as_ranges()))
+            }
+            None => Ok(self.clone()),
+        }
+    }
+
     fn move_on_tape(&self, op: &'static str, target: &Spec) -> Result<Self> {
         if self.spec == *target {
             return Ok(self.clone());

@@ -1,13 +1,14 @@
 //! Everything about a tensor but its values.
 
 use std::fmt;
+use std::ops::Range;
 use std::sync::Arc;
 
 use candle_core::{DType, Shape};
 
 use crate::error::{Result, ensure};
 use crate::fingerprint::fingerprint;
-use crate::sharding::{Along, Sharding, Split};
+use crate::sharding::{Along, Placement, Sharding, Split};
 use crate::world::Mesh;
 
 /// A tensor's global shape, dtype, mesh and sharding. Every rank of the mesh has the same, so
@@ -114,6 +115,25 @@ impl Spec {
             Some((axis, split)) => split.ids(self.part(axis)),
             None => (0..self.dims()[dim]).collect(),
         }
+    }
+
+    /// The rows of this rank along a dim that is whole or in ranges.
+    pub(crate) fn span(&self, dim: usize) -> Range<usize> {
+        match self.sharding().axis_of(dim).zip(self.sharding().split_of(dim)) {
+            Some((axis, split)) => split.span(self.part(axis)),
+            None => 0..self.dims()[dim],
+        }
+    }
+
+    /// The sharding that a gradient of this tensor takes, when it comes with `current`: the same
+    /// shares, and a sum left pending where the tensor is replicated.
+    pub(crate) fn sharding_of_gradient(&self, current: &Sharding) -> Sharding {
+        let along = |(value, current): (&Along, &Along)| match value.placement {
+            Placement::Shard(_) => value.clone(),
+            Placement::Replicate if *current == Along::SUM => Along::SUM,
+            _ => Along::REPLICATE,
+        };
+        Sharding::from_axes(self.axes().iter().zip(current.axes()).map(along))
     }
 
     /// The size of the whole tensor.

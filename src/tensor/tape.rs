@@ -35,10 +35,29 @@ pub(crate) enum State {
     Leaf(u64),
     Recorded {
         inputs: Vec<Option<Edge>>,
-        rule: Rule,
+        step: Step,
     },
     /// Backward has run it, and freed what it held.
     Spent,
+}
+
+/// How backward gets past a node.
+pub(crate) enum Step {
+    Rule(Rule),
+    /// Computes the outputs again, on the tape, from inputs with these edges.
+    Replay(Replay),
+}
+
+type Replay = Box<dyn FnOnce(Vec<Option<Edge>>) -> Result<Vec<ShardTensor>> + Send>;
+
+impl Node {
+    /// Takes what the node holds. A leaf stays one.
+    pub fn spend(&self) -> State {
+        match &mut *self.state.lock() {
+            State::Leaf(id) => State::Leaf(*id),
+            state => std::mem::replace(state, State::Spent),
+        }
+    }
 }
 
 /// One output of a node.
@@ -56,7 +75,11 @@ pub(crate) fn next_id() -> u64 {
 
 /// Whether an op on these inputs goes on the tape.
 pub(crate) fn wanted(inputs: &[&ShardTensor]) -> bool {
-    inputs.iter().any(|input| input.edge.is_some()) && RECORDING.get()
+    inputs.iter().any(|input| input.edge.is_some()) && is_recording()
+}
+
+pub(crate) fn is_recording() -> bool {
+    RECORDING.get()
 }
 
 /// Puts an op on the tape. Its integer outputs have no gradient, and stay off.
@@ -67,7 +90,7 @@ pub(crate) fn record(
     rule: Rule,
 ) {
     let inputs = inputs.iter().map(|input| input.edge.clone()).collect();
-    attach(op, State::Recorded { inputs, rule }, outputs);
+    attach(op, State::Recorded { inputs, step: Step::Rule(rule) }, outputs);
 }
 
 pub(crate) fn attach(op: &'static str, state: State, outputs: &mut [ShardTensor]) {

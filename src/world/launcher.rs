@@ -32,6 +32,7 @@ pub fn launch<T: Send>(program: impl Fn(&World) -> Result<T> + Sync) -> Result<V
 #[must_use = "nothing happens until `run`"]
 pub struct Launcher {
     ranks: Option<usize>,
+    default_ranks: Option<usize>,
     device: Option<DeviceKind>,
     force_threads: bool,
     threads_per_rank: Option<usize>,
@@ -58,6 +59,12 @@ impl Launcher {
     /// build or the machine lacks is an error. `None` leaves it open.
     pub fn device(mut self, device: impl Into<Option<DeviceKind>>) -> Self {
         self.device = device.into();
+        self
+    }
+
+    /// The number of thread ranks when nothing else sets it. It has no effect under `mpirun`.
+    pub fn default_ranks(mut self, ranks: usize) -> Self {
+        self.default_ranks = Some(ranks);
         self
     }
 
@@ -118,7 +125,8 @@ impl Launcher {
         };
         let threads = count("threads per rank", self.threads_per_rank, "SHARDTENSOR_THREADS")?;
         let Some(mpi) = MpiLauncher::detect().filter(|_| !self.force_threads) else {
-            let ranks = count("ranks", self.ranks, "SHARDTENSOR_RANKS")?.unwrap_or(1);
+            let ranks = count("ranks", self.ranks, "SHARDTENSOR_RANKS")?;
+            let ranks = ranks.or(self.default_ranks).unwrap_or(1).clamp(1, MOST_THREADS);
             return job::on_threads(ranks, settings, threads, &program);
         };
         let ranks = self.ranks.unwrap_or(mpi.size);

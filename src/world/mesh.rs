@@ -8,7 +8,7 @@ use super::rank::World;
 use crate::comm::Communicator;
 use crate::error::{Error, Result, ensure};
 use crate::fingerprint::fingerprint;
-use crate::sharding::grid;
+use crate::sharding::{Sharding, grid};
 
 /// Ranks in an N-D grid with named axes. No method communicates.
 ///
@@ -126,6 +126,11 @@ impl Mesh {
     pub fn axis(&self, name: &str) -> Result<usize> {
         let found = self.0.names.iter().position(|axis| axis == name);
         found.ok_or_else(|| Error::invalid("mesh", format!("{self:?} has no axis \"{name}\"")))
+    }
+
+    /// The sharding that replicates along every axis.
+    pub fn replicated(&self) -> Sharding {
+        Sharding::replicated(self.shape().len())
     }
 
     /// The communicator of the whole mesh.

@@ -1,5 +1,6 @@
 //! A job, and how its ranks are arranged.
 
+mod draws;
 mod job;
 mod launcher;
 mod mesh;

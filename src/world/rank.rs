@@ -5,10 +5,12 @@ use std::fmt;
 use std::sync::Arc;
 
 use candle_core::Device;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
+use super::draws::Draws;
 use super::mesh::Mesh;
 use crate::comm::{Communicator, Settings, Traffic};
+use crate::error::Error;
 
 /// This rank's view of the job, which [`launch`](crate::launch) makes.
 ///
@@ -22,11 +24,12 @@ struct Inner {
     threads: usize,
     /// The ops that have been warned about.
     warned: Mutex<HashSet<&'static str>>,
+    draws: Mutex<Draws>,
 }
 
 impl World {
     pub(super) fn new(comm: Communicator, threads: usize) -> Self {
-        Self(Arc::new(Inner { comm, threads, warned: Mutex::default() }))
+        Self(Arc::new(Inner { comm, threads, warned: Mutex::default(), draws: Mutex::default() }))
     }
 
     /// This rank, counted from 0.
@@ -67,6 +70,17 @@ impl World {
     /// What this rank has sent so far.
     pub fn traffic(&self) -> Traffic {
         self.0.comm.traffic()
+    }
+
+    /// Fails the job with an error, unless it is of the kind that every rank has too.
+    pub(crate) fn spread(&self, error: &Error) {
+        if !matches!(error, Error::Invalid { .. }) {
+            self.0.comm.endpoint().poison(error);
+        }
+    }
+
+    pub(crate) fn draws(&self) -> MutexGuard<'_, Draws> {
+        self.0.draws.lock()
     }
 
     pub(crate) fn is_first_warning(&self, op: &'static str) -> bool {

@@ -7,11 +7,14 @@ mod collectives;
 #[cfg(feature = "cli")]
 mod command_line;
 mod common;
+mod extension;
 mod faults;
 #[cfg(feature = "formats")]
 mod files;
 mod meshes;
+mod ops;
 mod redistribution;
 mod registry;
 mod search;
+mod training;
 mod transports;

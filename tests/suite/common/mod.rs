@@ -1,5 +1,6 @@
 //! What the tests share.
 
+pub mod allocations;
 pub mod mpi;
 pub mod random;
 
@@ -68,4 +69,28 @@ pub fn counting(start: usize, dims: &[usize]) -> Tensor {
 pub fn shared(name: &str) -> std::path::PathBuf {
     let root = std::env::var_os("SHARDTENSOR_TEST_DATA").expect("SHARDTENSOR_TEST_DATA is not set");
     std::path::Path::new(&root).join(name)
+}
+
+/// Asserts that the difference is at most `tolerance` times the expected values, in the L2 norm.
+#[track_caller]
+pub fn assert_close(got: &[f64], expected: &[f64], tolerance: f64) {
+    assert_eq!(got.len(), expected.len());
+    let difference = got.iter().zip(expected).map(|(a, b)| (a - b).powi(2)).sum::<f64>().sqrt();
+    let size = expected.iter().map(|value| value * value).sum::<f64>().sqrt();
+    let head = |values: &[f64]| values[..values.len().min(12)].to_vec();
+    assert!(
+        difference <= tolerance * size,
+        "off by {:e}: {:?} {:?}",
+        difference / size,
+        head(got),
+        head(expected)
+    );
+}
+
+/// The payload that all ranks together send during `f`.
+pub fn bytes_moved<T>(world: &World, f: impl FnOnce() -> Result<T>) -> Result<usize> {
+    let before = world.traffic();
+    f()?;
+    let mine = Tensor::new((world.traffic() - before).bytes() as i64, world.device())?;
+    Ok(world.comm().all_reduce(&mine, shardtensor::ReduceOp::Sum)?.to_scalar::<i64>()? as usize)
 }

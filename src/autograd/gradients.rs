@@ -1,0 +1,99 @@
+//! Asking for gradients, and getting them.
+
+use std::collections::BTreeMap;
+
+use super::{buckets, engine};
+use crate::error::{Result, ensure};
+use crate::tensor::ShardTensor;
+use crate::tensor::tape::{self, Recording, State};
+
+/// The gradients that [`backward`](ShardTensor::backward) found. Each is sharded like its tensor,
+/// and already summed over the ranks.
+#[derive(Debug, Default)]
+pub struct Gradients(pub(crate) BTreeMap<u64, ShardTensor>);
+
+impl Gradients {
+    /// The gradient of a [`Param`](crate::nn::Param), or of a tensor that came from
+    /// [`requires_grad`](ShardTensor::requires_grad), if the loss depends on it. Does not communicate.
+    pub fn get(&self, of: impl Into<ShardTensor>) -> Option<&ShardTensor> {
+        self.0.get(&of.into().leaf_id()?)
+    }
+
+    /// Adds the gradients of another backward pass, as when a batch comes in pieces. Does not
+    /// communicate.
+    pub fn accumulate(&mut self, other: Self) -> Result<()> {
+        for (id, gradient) in other.0 {
+            let total =
+                self.0.get(&id).map_or(Ok(gradient.clone()), |earlier| earlier.add(&gradient))?;
+            self.0.insert(id, total);
+        }
+        Ok(())
+    }
+}
+
+impl From<&ShardTensor> for ShardTensor {
+    fn from(tensor: &ShardTensor) -> Self {
+        tensor.clone()
+    }
+}
+
+/// Runs `f` without putting its ops on the tape.
+pub fn no_grad<T>(f: impl FnOnce() -> T) -> T {
+    let _untaped = Recording::set(false);
+    f()
+}
+
+impl ShardTensor {
+    /// The same value, as a new start of the tape whose gradient `backward` will find. Integers
+    /// have none. Does not communicate.
+    #[must_use]
+    pub fn requires_grad(&self) -> Self {
+        self.as_leaf(tape::next_id())
+    }
+
+    /// Whether the tensor is on the tape. Does not communicate.
+    pub fn track_op(&self) -> bool {
+        self.edge.is_some()
+    }
+
+    /// The gradients of the sum of this tensor's elements. Communicates, and frees the tape behind
+    /// this tensor as it goes.
+    ///
+    /// ```
+    /// # use shardtensor::{Launcher, Placement::Shard, ShardTensor};
+    /// Launcher::new().ranks(2).run(|world| {
+    ///     let x = ShardTensor::arange(0f32, 3., &world.mesh(), &[Shard(0)])?.requires_grad();
+    ///     let gradients = x.sqr()?.sum_all()?.backward()?;
+    ///     assert_eq!(gradients.get(&x).unwrap().full_tensor()?.to_vec1::<f32>()?, [0., 2., 4.]);
+    ///     Ok(())
+    /// })?;
+    /// # Ok::<(), shardtensor::Error>(())
+    /// ```
+    pub fn backward(&self) -> Result<Gradients> {
+        ensure!(
+            self.track_op(),
+            "backward",
+            "{self} depends on no tensor that requires a gradient"
+        );
+        let _untaped = Recording::set(false);
+        let seed = self.ones_like()?.with_lineage(self.lineage);
+        let mut leaves =
+            engine::run(self, seed).inspect_err(|error| self.mesh().world().spread(error))?;
+        buckets::finish_sums(leaves.values_mut())?;
+        Ok(Gradients(leaves))
+    }
+
+    pub(crate) fn as_leaf(&self, id: u64) -> Self {
+        let mut leaf = [self.detach()];
+        tape::attach("requires_grad", State::Leaf(id), &mut leaf);
+        let [leaf] = leaf;
+        leaf
+    }
+
+    fn leaf_id(&self) -> Option<u64> {
+        match *self.edge.as_ref()?.node.state.lock() {
+            State::Leaf(id) => Some(id),
+            _ => None,
+        }
+    }
+}

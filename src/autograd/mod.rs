@@ -1,0 +1,12 @@
+//! Gradients: running the tape backward, and the ways to step off it.
+
+mod buckets;
+mod engine;
+mod gradients;
+mod local_map;
+mod recompute;
+
+pub(crate) use buckets::finish_sums;
+pub use gradients::{Gradients, no_grad};
+pub use local_map::local_map;
+pub use recompute::recompute;

@@ -1,0 +1,94 @@
+//! Arithmetic, comparison and selection between tensors of one shape.
+
+use candle_core::op::CmpOp;
+use candle_core::{DType, Tensor};
+
+use super::combine::{no_arithmetic, on_device};
+use super::elementwise::{each2, map};
+use super::host::{self, with_number};
+use super::number::Number;
+use crate::error::{Error, Result};
+use crate::sharding::ReduceOp;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Binary {
+    Add,
+    Sub,
+    Mul,
+    Div,
+    Minimum,
+    Maximum,
+}
+
+impl Binary {
+    pub fn apply(self, a: &Tensor, b: &Tensor) -> Result<Tensor> {
+        if self == Self::Div && a.dtype().is_int() && has_zero(b)? {
+            return Err(Error::data("div", "an integer was divided by zero"));
+        }
+        if !a.device().is_cpu() {
+            return self.composed(a, b);
+        }
+        with_number!(a.dtype(), T => map::<T, T, 2>([a, b], &|[a, b], output| self.run(a, b, output)),
+            else Err(no_arithmetic(a.dtype())))
+    }
+
+    fn run<T: Number>(self, a: &[T], b: &[T], output: &mut [T]) {
+        match self {
+            Self::Add => each2(a, b, output, T::plus),
+            Self::Sub => each2(a, b, output, T::minus),
+            Self::Mul => each2(a, b, output, T::times),
+            Self::Div => each2(a, b, output, T::over),
+            Self::Minimum => each2(a, b, output, T::lesser),
+            Self::Maximum => each2(a, b, output, T::greater),
+        }
+    }
+
+    /// In candle's ops, for any device.
+    pub(super) fn composed(self, a: &Tensor, b: &Tensor) -> Result<Tensor> {
+        Ok(match self {
+            Self::Add => a.add(b)?,
+            Self::Sub => a.sub(b)?,
+            Self::Mul => a.mul(b)?,
+            Self::Div => a.div(b)?,
+            Self::Minimum => on_device(a, b, ReduceOp::Min)?,
+            Self::Maximum => on_device(a, b, ReduceOp::Max)?,
+        })
+    }
+}
+
+fn has_zero(tensor: &Tensor) -> Result<bool> {
+    Ok(super::rows::tensor_ids(tensor)?.contains(&0))
+}
+
+/// 1 where the comparison holds and 0 elsewhere, as u8.
+pub(crate) fn compare(a: &Tensor, b: &Tensor, op: CmpOp) -> Result<Tensor> {
+    fn run<T: Number>(op: CmpOp, a: &[T], b: &[T], output: &mut [u8]) {
+        match op {
+            CmpOp::Eq => each2(a, b, output, |a, b| u8::from(a == b)),
+            CmpOp::Ne => each2(a, b, output, |a, b| u8::from(a != b)),
+            CmpOp::Lt => each2(a, b, output, |a, b| u8::from(a < b)),
+            CmpOp::Le => each2(a, b, output, |a, b| u8::from(a <= b)),
+            CmpOp::Gt => run(CmpOp::Lt, b, a, output),
+            CmpOp::Ge => run(CmpOp::Le, b, a, output),
+        }
+    }
+
+    if !a.device().is_cpu() {
+        return Ok(a.cmp(b, op)?);
+    }
+    with_number!(a.dtype(), T => map::<T, u8, 2>([a, b], &|[a, b], output| run(op, a, b, output)),
+        else Err(no_arithmetic(a.dtype())))
+}
+
+/// `on_true` where the mask is not 0, and `on_false` elsewhere.
+pub(crate) fn select(mask: &Tensor, on_true: &Tensor, on_false: &Tensor) -> Result<Tensor> {
+    let mask = match mask.dtype() {
+        DType::U8 => mask.clone(),
+        dtype => compare(
+            mask,
+            &host::zeros((), dtype, mask.device())?.broadcast_as(mask.shape())?,
+            CmpOp::Ne,
+        )?,
+    };
+    Ok(mask.where_cond(on_true, on_false)?)
+}

@@ -1,0 +1,85 @@
+//! Runs a kernel over tensors of one shape and any strides.
+//!
+//! candle's own elementwise ops spin in one pool for the whole process, which ranks would fight
+//! over. These run in the rank's pool.
+
+use candle_core::{Device, Layout, Tensor};
+
+use super::host::{View, whole_storage};
+use super::memory::{GRAIN, filled};
+use super::number::Number;
+use crate::error::Result;
+
+/// A kernel on matching runs of the inputs and the output.
+pub(crate) type Kernel<'a, T, U, const N: usize> = &'a (dyn Fn([&[T]; N], &mut [U]) + Sync);
+
+pub(crate) fn map<T: Number, U: Number, const N: usize>(
+    inputs: [&Tensor; N],
+    kernel: Kernel<T, U, N>,
+) -> Result<Tensor> {
+    let views: smallvec::SmallVec<[View<T>; N]> =
+        inputs.iter().map(|input| whole_storage(input)).collect::<Result<_>>()?;
+    let sources: [(&[T], &Layout); N] =
+        std::array::from_fn(|index| (&*views[index], inputs[index].layout()));
+    let output = filled(inputs[0].elem_count(), GRAIN, &|start, output| {
+        let mut copies = [const { Vec::new() }; N];
+        let mut copies = copies.iter_mut();
+        let runs = sources.map(|(storage, layout)| match copies.next() {
+            Some(copy) if !layout.is_contiguous() => {
+                gather(storage, layout, start, output.len(), copy)
+            }
+            _ => &storage[layout.start_offset() + start..][..output.len()],
+        });
+        kernel(runs, output);
+    });
+    Ok(Tensor::from_vec(output, inputs[0].shape(), &Device::Cpu)?)
+}
+
+/// Copies `len` elements of a strided tensor, from the `start`-th in row-major order.
+fn gather<'a, T: Copy>(
+    storage: &[T],
+    layout: &Layout,
+    start: usize,
+    len: usize,
+    copy: &'a mut Vec<T>,
+) -> &'a [T] {
+    // Dims that continue each other are merged, to make the innermost run long.
+    let mut dims: Vec<(usize, usize)> = Vec::new();
+    for (&len, &stride) in layout.dims().iter().zip(layout.stride()).filter(|(len, _)| **len > 1) {
+        match dims.last_mut() {
+            Some(outer) if outer.1 == len * stride => *outer = (outer.0 * len, stride),
+            _ => dims.push((len, stride)),
+        }
+    }
+    let (width, step) = dims.pop().unwrap_or((1, 1));
+    let (mut row, mut column) = (start / width, start % width);
+    copy.reserve_exact(len);
+    while copy.len() < len {
+        let place = |(rest, offset), &(len, stride): &(usize, usize)| {
+            (rest / len, offset + rest % len * stride)
+        };
+        let (_, offset) = dims.iter().rfold((row, layout.start_offset() + column * step), place);
+        let run = (width - column).min(len - copy.len());
+        match step {
+            0 => copy.resize(copy.len() + run, storage[offset]),
+            1 => copy.extend_from_slice(&storage[offset..][..run]),
+            _ => copy.extend(storage[offset..].iter().step_by(step).take(run)),
+        }
+        (row, column) = (row + 1, 0);
+    }
+    copy
+}
+
+#[inline(always)]
+pub(crate) fn each1<T: Copy, U>(a: &[T], output: &mut [U], f: impl Fn(T) -> U) {
+    for (output, &a) in output.iter_mut().zip(a) {
+        *output = f(a);
+    }
+}
+
+#[inline(always)]
+pub(crate) fn each2<T: Copy, U>(a: &[T], b: &[T], output: &mut [U], f: impl Fn(T, T) -> U) {
+    for ((output, &a), &b) in output.iter_mut().zip(a).zip(b) {
+        *output = f(a, b);
+    }
+}

@@ -1,0 +1,166 @@
+//! Matrix products, with a bias and a ReLU applied while each block is still in cache.
+
+use candle_core::{Device, Layout, Tensor};
+
+use super::binary::Binary;
+use super::host::{self, view, whole_storage};
+use super::memory::filled;
+use super::number::widen;
+use super::real::{Real, vectorized, with_real};
+use super::reduce::reduce;
+use super::unary::Unary;
+use crate::error::Result;
+use crate::sharding::ReduceOp;
+
+/// Multiply-adds that are worth a task of their own.
+const WORK: usize = 1 << 23;
+
+/// What follows a product.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Epilogue<'a> {
+    /// Added to every row.
+    pub bias: Option<&'a Tensor>,
+    pub relu: bool,
+}
+
+/// `[.., m, k]` times `[.., k, n]`. The leading dims are equal, and may be broadcast views.
+pub(crate) fn matmul(a: &Tensor, b: &Tensor, epilogue: Epilogue) -> Result<Tensor> {
+    let mut dims = a.dims().to_vec();
+    dims[a.rank() - 1] = b.dims()[b.rank() - 1];
+    let product = if a.elem_count() == 0 || b.elem_count() == 0 {
+        host::zeros(dims, a.dtype(), a.device())?
+    } else if a.device().is_cpu() {
+        let (wide, bias) = (
+            widen(a)?,
+            epilogue.bias.map(|bias| Result::<_>::Ok(widen(bias)?.contiguous()?)).transpose()?,
+        );
+        let epilogue = Epilogue { bias: bias.as_ref(), ..epilogue };
+        return Ok(with_real!(wide.dtype(), T => on_host::<T>(&wide, &widen(b)?, dims, epilogue)?)
+            .to_dtype(a.dtype())?);
+    } else {
+        // candle multiplies some strided batches wrongly, and takes only some strided matrices.
+        let plain = |x: &Tensor| {
+            if x.rank() == 2 && x.t()?.is_contiguous() { Ok(x.clone()) } else { x.contiguous() }
+        };
+        plain(a)?.matmul(&plain(b)?)?
+    };
+    epilogue.apply(product)
+}
+
+impl Epilogue<'_> {
+    fn apply(self, mut product: Tensor) -> Result<Tensor> {
+        if let Some(bias) = self.bias {
+            product = Binary::Add.apply(&product, &bias.broadcast_as(product.shape())?)?;
+        }
+        if self.relu { Unary::Relu.apply(&product) } else { Ok(product) }
+    }
+}
+
+/// A matrix somewhere in a tensor's storage.
+#[derive(Clone, Copy)]
+struct Matrix<'a, T> {
+    storage: &'a [T],
+    row_stride: usize,
+    column_stride: usize,
+}
+
+impl<'a, T> Matrix<'a, T> {
+    fn new(storage: &'a [T], layout: &Layout, batch: usize) -> Self {
+        let (strides, last) = layout.stride().split_at(layout.dims().len() - 2);
+        let place = |(rest, offset), (len, stride): (&usize, &usize)| {
+            (rest / len, offset + rest % len * stride)
+        };
+        let (_, offset) =
+            layout.dims().iter().zip(strides).rfold((batch, layout.start_offset()), place);
+        Self { storage: &storage[offset..], row_stride: last[0], column_stride: last[1] }
+    }
+
+    fn from(self, row: usize, column: usize) -> Self {
+        Self {
+            storage: &self.storage[row * self.row_stride + column * self.column_stride..],
+            ..self
+        }
+    }
+}
+
+fn on_host<T: Real>(
+    a: &Tensor,
+    b: &Tensor,
+    dims: Vec<usize>,
+    epilogue: Epilogue,
+) -> Result<Tensor> {
+    let (m, k, n) = (dims[dims.len() - 2], a.dims()[a.rank() - 1], dims[dims.len() - 1]);
+    let (left, right, len) =
+        (&*whole_storage::<T>(a)?, &*whole_storage::<T>(b)?, dims.iter().product::<usize>());
+    let operands =
+        |batch| (Matrix::new(left, a.layout(), batch), Matrix::new(right, b.layout(), batch));
+    let depth = (WORK / (m * n)).max(8 * m.max(n));
+    if len == m * n && k > depth {
+        // A weight's gradient is small and sums over many rows, so those are what threads divide.
+        let terms = filled(k.div_ceil(depth) * len, len, &|start, output: &mut [T]| {
+            let (from, (a, b)) = (start / len * depth, operands(0));
+            multiply(a.from(0, from), b.from(from, 0), depth.min(k - from), n, output);
+        });
+        let terms = Tensor::from_vec(terms, (k.div_ceil(depth), len), &Device::Cpu)?;
+        return epilogue.apply(reduce(&terms, &[0], ReduceOp::Sum, 1.)?.reshape(dims)?);
+    }
+    let bias = epilogue.bias.map(view::<T>).transpose()?;
+    let bias = bias.as_deref();
+    let rows =
+        (WORK / (k * n)).max(256.min((len / n).div_ceil(rayon::current_num_threads()))).max(1);
+    let product = filled(len, rows * n, &|start, output: &mut [T]| {
+        let (mut row, mut rest) = (start / n, &mut *output);
+        while !rest.is_empty() {
+            let (a, b) = operands(row / m);
+            let (block, later) = rest.split_at_mut(rest.len().min((m - row % m) * n));
+            multiply(a.from(row % m, 0), b, k, n, block);
+            (row, rest) = (row + block.len() / n, later);
+        }
+        vectorized!(finish(output, bias, epilogue.relu));
+    });
+    Ok(Tensor::from_vec(product, dims, &Device::Cpu)?)
+}
+
+#[inline(always)]
+fn finish<T: Real>(output: &mut [T], bias: Option<&[T]>, relu: bool) {
+    if let Some(bias) = bias {
+        for row in output.chunks_exact_mut(bias.len()) {
+            row.iter_mut().zip(bias).for_each(|(value, &bias)| *value += bias);
+        }
+    }
+    if relu {
+        output
+            .iter_mut()
+            .for_each(|value| *value = if *value < T::of(0.) { T::of(0.) } else { *value });
+    }
+}
+
+/// Sets the rows of `output`, which are `n` wide, to the product over `k` terms. On one thread.
+fn multiply<T: Real>(a: Matrix<T>, b: Matrix<T>, k: usize, n: usize, output: &mut [T]) {
+    let m = output.len() / n;
+    assert!(!a.from(m - 1, k - 1).storage.is_empty() && !b.from(k - 1, n - 1).storage.is_empty());
+    // SAFETY: the last element of each operand is in its slice, and `output` is `m` by `n`.
+    unsafe {
+        gemm::gemm(
+            m,
+            n,
+            k,
+            output.as_mut_ptr(),
+            1,
+            n as isize,
+            false,
+            a.storage.as_ptr(),
+            a.column_stride as isize,
+            a.row_stride as isize,
+            b.storage.as_ptr(),
+            b.column_stride as isize,
+            b.row_stride as isize,
+            T::of(0.),
+            T::of(1.),
+            false,
+            false,
+            false,
+            gemm::Parallelism::None,
+        );
+    }
+}

@@ -1,0 +1,36 @@
+//! Layers, losses and optimizers, under PyTorch's names and with its weight layouts.
+//!
+//! ```
+//! use shardtensor::nn::{AdamW, Mlp, Module, Optimizer, Weights, loss};
+//! use shardtensor::{Launcher, Placement::Shard, ShardTensor};
+//!
+//! Launcher::new().ranks(3).run(|world| {
+//!     let mesh = world.mesh();
+//!     let x = ShardTensor::rand(-1f32, 1., (100, 2), &mesh, &[Shard(0)])?;
+//!     let y = x.sqr()?.sum_keepdim(1)?;
+//!     let weights = Weights::seeded(7, &mesh);
+//!     let model = Mlp::new(&[2, 32, 1], &weights)?;
+//!     let mut optimizer = AdamW::new(weights.params(), 0.02);
+//!     for _ in 0..100 {
+//!         optimizer.backward_step(&loss::mse(&model.forward(&x)?, &y)?)?;
+//!     }
+//!     assert!(loss::mse(&model.forward(&x)?, &y)?.to_scalar::<f32>()? < 0.01);
+//!     Ok(())
+//! })?;
+//! # Ok::<(), shardtensor::Error>(())
+//! ```
+
+mod bridge;
+mod layers;
+pub mod loss;
+mod module;
+mod optimizer;
+mod param;
+mod weights;
+
+pub use bridge::CandleOptimizer;
+pub use layers::{Dropout, Embedding, LayerNorm, Linear, Mlp, RmsNorm};
+pub use module::{Module, Sequential};
+pub use optimizer::{AdamW, Optimizer, Sgd, clip_grad_norm};
+pub use param::Param;
+pub use weights::{Init, Weights};

@@ -1,0 +1,160 @@
+//! Where layers get their parameters.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use candle_core::{DType, Shape};
+use candle_nn::VarBuilder;
+use parking_lot::Mutex;
+
+use super::param::Param;
+use crate::error::{Error, Result, ensure};
+use crate::fingerprint::fingerprint;
+use crate::local::generate::Stream;
+use crate::sharding::{Along, Placement, Sharding};
+use crate::tensor::{ShardTensor, Spec};
+use crate::world::Mesh;
+
+/// How a new parameter starts.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Init {
+    /// One value everywhere.
+    Const(f64),
+    /// Uniform from minus to plus this.
+    Uniform(f64),
+    /// Normal around zero, with this standard deviation.
+    Normal(f64),
+}
+
+/// Makes a model's parameters by name, as candle's `VarBuilder` does, and keeps the list of them.
+/// No method communicates.
+///
+/// Parameters are f32 and replicated unless [`dtype`](Self::dtype) or [`sharded`](Self::sharded)
+/// says otherwise. Copies made by those and by [`pp`](Self::pp) share one list.
+#[derive(Clone)]
+pub struct Weights<'a> {
+    source: Source<'a>,
+    mesh: Mesh,
+    dtype: DType,
+    sharding: Sharding,
+    prefix: String,
+    params: Arc<Mutex<Vec<Param>>>,
+    pub(super) training: Arc<AtomicBool>,
+}
+
+#[derive(Clone)]
+enum Source<'a> {
+    Seed(u64),
+    Builder(VarBuilder<'a>),
+}
+
+impl<'a> Weights<'a> {
+    /// Draws each parameter from the seed and its name, so that it is the same on any ranks.
+    pub fn seeded(seed: u64, mesh: &Mesh) -> Self {
+        Self::new(Source::Seed(seed), DType::F32, mesh)
+    }
+
+    /// Loads each parameter by name, as from a safetensors file that PyTorch saved. Every rank
+    /// reads one whole parameter at a time, and keeps its share.
+    pub fn from_builder(builder: VarBuilder<'a>, mesh: &Mesh) -> Self {
+        let dtype = builder.dtype();
+        Self::new(Source::Builder(builder), dtype, mesh)
+    }
+
+    fn new(source: Source<'a>, dtype: DType, mesh: &Mesh) -> Self {
+        let (prefix, params) = Default::default();
+        Self {
+            source,
+            mesh: mesh.clone(),
+            dtype,
+            sharding: mesh.replicated(),
+            prefix,
+            params,
+            training: Arc::new(true.into()),
+        }
+    }
+
+    /// The same, with `name.` before every name.
+    #[must_use]
+    pub fn pp(&self, name: impl ToString) -> Self {
+        Self { prefix: format!("{}{}.", self.prefix, name.to_string()), ..self.clone() }
+    }
+
+    /// The same, for parameters of another dtype.
+    #[must_use]
+    pub fn dtype(&self, dtype: DType) -> Self {
+        Self { dtype, ..self.clone() }
+    }
+
+    /// The same, for sharded parameters. One that lacks a sharded dim is replicated on that axis,
+    /// so a bias follows its weight.
+    #[must_use]
+    pub fn sharded(&self, sharding: impl Into<Sharding>) -> Self {
+        Self { sharding: sharding.into(), ..self.clone() }
+    }
+
+    /// The parameter of this name. Asking again gives the same one, which ties weights.
+    pub fn get(&self, shape: impl Into<Shape>, name: &str, init: Init) -> Result<Param> {
+        const OP: &str = "weights";
+        let (shape, name) = (shape.into(), format!("{}{name}", self.prefix));
+        let lacks =
+            |along: &Along| matches!(along.placement, Placement::Shard(dim) if dim >= shape.rank());
+        let sharding = self.sharding.map(|along| lacks(along).then_some(Along::REPLICATE));
+        let spec = Spec::resolve(OP, shape, self.dtype, &self.mesh, sharding)?;
+        if let Some(known) = self.params.lock().iter().find(|param| param.name() == name) {
+            ensure!(
+                *known.tensor().spec() == spec,
+                OP,
+                "{known:?} is asked for again as {spec:?}; give each layer its own `pp`"
+            );
+            return Ok(known.clone());
+        }
+        let stream = Stream(fingerprint((self.seed(), &name)));
+        let value = match (&self.source, init) {
+            (Source::Seed(_), Init::Const(value)) => spec.constant(value)?,
+            (Source::Seed(_), Init::Uniform(bound)) => spec.uniform(stream, -bound, bound)?,
+            (Source::Seed(_), Init::Normal(std)) => spec.normal(stream, 0., std)?,
+            (Source::Builder(builder), _) => {
+                let whole =
+                    builder.get_with_hints_dtype(spec.shape(), &name, init.hint(), self.dtype);
+                let whole = whole.map_err(|error| {
+                    Error::data(OP, format!("cannot load \"{name}\": {}", Error::from(error)))
+                })?;
+                ShardTensor::from_full(&whole, &self.mesh, spec.sharding())?
+            }
+        };
+        let param = Param::new(name, &value)?;
+        self.params.lock().push(param.clone());
+        Ok(param)
+    }
+
+    /// Every parameter made so far, in order.
+    pub fn params(&self) -> Vec<Param> {
+        self.params.lock().clone()
+    }
+
+    /// Switches the layers made from these weights between training, as they start, and inference.
+    pub fn set_training(&self, training: bool) {
+        self.training.store(training, Ordering::Relaxed);
+    }
+
+    /// What random numbers under this prefix start from.
+    pub(super) fn seed_here(&self) -> u64 {
+        fingerprint((self.seed(), &self.prefix))
+    }
+
+    fn seed(&self) -> u64 {
+        if let Source::Seed(seed) = self.source { seed } else { 0 }
+    }
+}
+
+impl Init {
+    fn hint(self) -> candle_nn::Init {
+        match self {
+            Self::Const(value) => candle_nn::Init::Const(value),
+            Self::Uniform(bound) => candle_nn::Init::Uniform { lo: -bound, up: bound },
+            Self::Normal(stdev) => candle_nn::Init::Randn { mean: 0., stdev },
+        }
+    }
+}

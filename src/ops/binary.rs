@@ -1,0 +1,102 @@
+//! Arithmetic between two tensors, which broadcast.
+
+use super::pointwise::{Operand, check_numbers, pointwise};
+use super::rules::Linearity;
+use crate::dispatch::{Backward, Handler, Keep, Op, call};
+use crate::error::Result;
+use crate::local::binary::Binary;
+use crate::register;
+use crate::tensor::{ShardTensor, Spec};
+
+macro_rules! binary_ops {
+    ($(
+        #[$doc:meta] $Op:ident $method:ident($Rhs:ty) $broadcast:ident: $linearity:expr, $keep:ident,
+        |$g:ident, $backward:ident, $side:ident| $gradient:expr;
+    )+) => {$(
+        #[$doc]
+        #[derive(Debug)]
+        #[non_exhaustive]
+        pub struct $Op;
+
+        impl Op for $Op {
+            const NAME: &str = stringify!($method);
+
+            fn check(&self, inputs: &[&Spec]) -> Result<()> {
+                check_numbers(Self::NAME, inputs, 2)
+            }
+
+            fn gradient(&self, $backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {
+                let $g = $backward.grad()?;
+                $backward.each(|$side| $gradient.sum_to($backward.spec($side)?.dims()))
+            }
+
+            fn keep(&self) -> Keep {
+                Keep::$keep
+            }
+        }
+
+        register!(Handler::<$Op>::new("pointwise", |_, inputs| {
+            let (a, b) = (inputs[0], inputs[1]);
+            Ok(pointwise($Op::NAME, [a, b], a.dtype(), $linearity, &|[a, b]| Binary::$Op.apply(a, b))?.into())
+        }));
+
+        impl ShardTensor {
+            #[$doc]
+            /// The shapes must be equal. Communicates if the shardings differ.
+            #[allow(clippy::should_implement_trait)]
+            pub fn $method(&self, rhs: $Rhs) -> Result<Self> {
+                call($Op, &[self, &rhs.beside($Op::NAME, self)?])
+            }
+
+            #[$doc]
+            /// The shapes broadcast. Communicates if the shardings do not fit.
+            pub fn $broadcast(&self, rhs: &Self) -> Result<Self> {
+                call($Op, &[self, rhs])
+            }
+        }
+    )+};
+}
+
+binary_ops! {
+    /// The elementwise sum.
+    Add add(&Self) broadcast_add: Linearity::Joint, Nothing, |g, backward, side| g;
+    /// The elementwise difference.
+    Sub sub(&Self) broadcast_sub: Linearity::Joint, Nothing, |g, backward, side| if side == 0 { g.clone() } else { g.neg()? };
+    /// The elementwise product.
+    Mul mul(&Self) broadcast_mul: Linearity::Each(2), Inputs, |g, backward, side| g.broadcast_mul(backward.input(1 - side)?)?;
+    /// The elementwise quotient.
+    Div div(&Self) broadcast_div: Linearity::None, Inputs, |g, backward, side| quotient_gradient(&g, backward, side)?;
+    /// The elementwise minimum, or NaN if there is one.
+    Minimum minimum(impl Operand) broadcast_minimum: Linearity::None, All, |g, backward, side| winners_gradient(&g, backward, side)?;
+    /// The elementwise maximum, or NaN if there is one.
+    Maximum maximum(impl Operand) broadcast_maximum: Linearity::None, All, |g, backward, side| winners_gradient(&g, backward, side)?;
+}
+
+fn quotient_gradient(g: &ShardTensor, backward: &Backward, side: usize) -> Result<ShardTensor> {
+    let (a, b) = (backward.input(0)?, backward.input(1)?);
+    let of_a = g.broadcast_div(b)?;
+    if side == 0 { Ok(of_a) } else { of_a.mul(&a.broadcast_div(b)?)?.neg() }
+}
+
+/// The side that equals the result gets the gradient, and in a tie each gets half.
+fn winners_gradient(g: &ShardTensor, backward: &Backward, side: usize) -> Result<ShardTensor> {
+    let wins = |side| backward.output(0)?.broadcast_eq(backward.input(side)?)?.to_dtype(g.dtype());
+    g.mul(&wins(side)?.mul(&wins(1 - side)?.affine(-0.5, 1.)?)?)
+}
+
+impl ShardTensor {
+    /// Limits each element to a range. Communicates if the shardings differ.
+    pub fn clamp(&self, min: impl Operand, max: impl Operand) -> Result<Self> {
+        self.maximum(min)?.minimum(max)
+    }
+
+    /// Each element to the power of the other's, for positive bases. Communicates if the shardings differ.
+    pub fn pow(&self, rhs: &Self) -> Result<Self> {
+        rhs.mul(&self.log()?)?.exp()
+    }
+
+    /// [`pow`](Self::pow) with broadcasting.
+    pub fn broadcast_pow(&self, rhs: &Self) -> Result<Self> {
+        rhs.broadcast_mul(&self.log()?)?.exp()
+    }
+}

@@ -1,0 +1,113 @@
+//! Comparisons, and choosing by their result.
+
+use std::fmt;
+
+use candle_core::DType;
+use candle_core::op::CmpOp;
+
+use super::pointwise::{Operand, check_count, check_numbers, pointwise};
+use super::rules::Linearity;
+use crate::dispatch::{Backward, Handler, Keep, Op, call};
+use crate::error::{Result, ensure};
+use crate::local::binary::{compare, select};
+use crate::register;
+use crate::tensor::{ShardTensor, Spec};
+
+/// Compares two tensors that broadcast, and gives 1 or 0 as u8.
+#[non_exhaustive]
+pub struct Cmp {
+    /// Which comparison.
+    pub op: CmpOp,
+}
+
+impl fmt::Debug for Cmp {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Cmp({})", self.op as u8)
+    }
+}
+
+impl Op for Cmp {
+    const NAME: &str = "cmp";
+
+    fn check(&self, inputs: &[&Spec]) -> Result<()> {
+        check_numbers(Self::NAME, inputs, 2)
+    }
+}
+
+register!(Handler::<Cmp>::new("pointwise", |cmp, inputs| {
+    Ok(pointwise(Cmp::NAME, [inputs[0], inputs[1]], DType::U8, Linearity::None, &|[a, b]| {
+        compare(a, b, cmp.op)
+    })?
+    .into())
+}));
+
+macro_rules! comparisons {
+    ($($op:ident $sign:literal $method:ident $broadcast:ident),+) => {
+        impl ShardTensor {$(
+            #[doc = concat!("1 where `self ", $sign, " rhs` and 0 elsewhere, as u8. Communicates if the shardings differ.")]
+            pub fn $method(&self, rhs: impl Operand) -> Result<Self> {
+                self.$broadcast(&rhs.beside(stringify!($method), self)?)
+            }
+
+            #[doc = concat!("[`", stringify!($method), "`](Self::", stringify!($method), ") with broadcasting.")]
+            pub fn $broadcast(&self, rhs: &Self) -> Result<Self> {
+                call(Cmp { op: CmpOp::$op }, &[self, rhs])
+            }
+        )+}
+    };
+}
+comparisons!(Eq "==" eq broadcast_eq, Ne "!=" ne broadcast_ne, Lt "<" lt broadcast_lt, Le "<=" le broadcast_le, Gt ">" gt broadcast_gt, Ge ">=" ge broadcast_ge);
+
+/// Takes from its second input where its first is not 0, and from its third elsewhere.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct WhereCond;
+
+impl Op for WhereCond {
+    const NAME: &str = "where_cond";
+
+    fn check(&self, inputs: &[&Spec]) -> Result<()> {
+        check_count(Self::NAME, inputs, 3)?;
+        ensure!(
+            inputs[0].dtype().is_int(),
+            Self::NAME,
+            "the condition must be of integers, but is {:?}",
+            inputs[0].dtype()
+        );
+        check_numbers(Self::NAME, &inputs[1..], 2)
+    }
+
+    fn gradient(&self, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {
+        let (g, condition) = (backward.grad()?, backward.input(0)?);
+        let zero = 0f64.beside(Self::NAME, &g)?;
+        backward.each(|side| {
+            let sides = if side == 1 { [condition, &g, &zero] } else { [condition, &zero, &g] };
+            call(Self, &sides)?.sum_to(backward.spec(side)?.dims())
+        })
+    }
+
+    fn keep(&self) -> Keep {
+        Keep::Input(0)
+    }
+}
+
+register!(Handler::<WhereCond>::new("pointwise", |_, inputs| {
+    let inputs = [inputs[0], inputs[1], inputs[2]];
+    Ok(pointwise(WhereCond::NAME, inputs, inputs[1].dtype(), Linearity::None, &|[mask, a, b]| {
+        select(mask, a, b)
+    })?
+    .into())
+}));
+
+impl ShardTensor {
+    /// Compares with a tensor or a number, and gives 1 or 0 as u8. Communicates if the shardings differ.
+    pub fn cmp(&self, rhs: impl Operand, op: CmpOp) -> Result<Self> {
+        call(Cmp { op }, &[self, &rhs.beside(Cmp::NAME, self)?])
+    }
+
+    /// `on_true` where this integer tensor is not 0, and `on_false` elsewhere. The three broadcast.
+    /// Communicates if the shardings do not fit.
+    pub fn where_cond(&self, on_true: &Self, on_false: &Self) -> Result<Self> {
+        call(WhereCond, &[self, on_true, on_false])
+    }
+}

@@ -1,0 +1,278 @@
+//! Tensors whose elements follow from their global position. Each rank makes only its share, and
+//! none of these communicates.
+
+use candle_core::{DType, Device, Shape, Tensor, WithDType};
+
+use crate::dispatch::{Handler, Op, Outputs, call};
+use crate::error::{Result, ensure};
+use crate::local::generate::{Stream, by_position};
+use crate::local::host;
+use crate::local::unary::convert;
+use crate::register;
+use crate::sharding::{Along, Sharding};
+use crate::tensor::{ShardTensor, Spec};
+use crate::world::Mesh;
+
+/// Makes a tensor from a pattern.
+#[derive(Debug)]
+struct Generate {
+    spec: Spec,
+    pattern: Pattern,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Pattern {
+    Zeros,
+    /// `start + position * step`, in floats or in exact integers.
+    Floats(f64, f64),
+    Integers(i64, i64),
+    Uniform(Stream, f64, f64),
+    Normal(Stream, f64, f64),
+    /// 0 with this probability, and else what keeps the mean at 1.
+    Dropout(Stream, f64),
+    /// 1 at the multiples of this.
+    Every(u64),
+}
+
+impl Op for Generate {
+    const NAME: &str = "generate";
+}
+
+fn generate(&Generate { ref spec, pattern }: &Generate, _: &[&ShardTensor]) -> Result<Outputs> {
+    let values = spec.with_sharding(Generate::NAME, spec.sharding().reduced())?;
+    let (dims, dtype) = (spec.dims(), spec.dtype());
+    let ids = || (0..dims.len()).map(|dim| values.global_ids(dim)).collect::<Vec<_>>();
+    let floats = |value: &(dyn Fn(u64) -> f64 + Sync)| match dtype {
+        DType::F32 => by_position(dims, &ids(), |at| value(at) as f32),
+        _ => by_position(dims, &ids(), value),
+    };
+    // With no more digits than the dtype has, a draw from 0 to 1 never rounds up to 1.
+    let digits = [(DType::F32, 24), (DType::F16, 11), (DType::BF16, 8)]
+        .iter()
+        .find(|pair| pair.0 == dtype)
+        .map_or(53, |pair| pair.1);
+    let constant = |value: Tensor| {
+        Result::<_>::Ok(convert(&value, dtype)?.broadcast_as(values.local_shape())?.contiguous()?)
+    };
+    let share = match pattern {
+        Pattern::Zeros => host::zeros(values.local_shape(), dtype, spec.mesh().world().device())?,
+        Pattern::Floats(value, 0.) => constant(Tensor::new(value, &Device::Cpu)?)?,
+        Pattern::Floats(start, step) => floats(&|at| start + at as f64 * step)?,
+        Pattern::Integers(value, 0) => constant(Tensor::new(value, &Device::Cpu)?)?,
+        Pattern::Integers(start, step) => {
+            by_position(dims, &ids(), |at| start.wrapping_add((at as i64).wrapping_mul(step)))?
+        }
+        Pattern::Uniform(stream, low, high) => {
+            floats(&|at| low + (high - low) * stream.uniform(at, digits))?
+        }
+        Pattern::Normal(stream, mean, std) => floats(&|at| mean + std * stream.normal(at))?,
+        Pattern::Dropout(stream, p) => {
+            floats(&|at| if stream.uniform(at, 53) < p { 0. } else { 1. / (1. - p) })?
+        }
+        Pattern::Every(period) => floats(&|at| f64::from(at % period == 0))?,
+    };
+    Ok(ShardTensor::from_share(convert(&share, dtype)?, values)?.moved(spec)?.into())
+}
+
+register!(Handler::new("by_position", generate));
+
+fn make(
+    op: &'static str,
+    pattern: Pattern,
+    shape: Shape,
+    dtype: DType,
+    mesh: &Mesh,
+    sharding: Sharding,
+) -> Result<ShardTensor> {
+    if let Pattern::Uniform(..) | Pattern::Normal(..) = pattern {
+        ensure!(dtype.is_float(), op, "needs a float dtype, but got {dtype:?}");
+    }
+    call(Generate { spec: Spec::resolve(op, shape, dtype, mesh, sharding)?, pattern }, &[])
+}
+
+/// A number as an integer, without the rounding of a detour through f64.
+fn integer<T: WithDType>(value: T) -> Result<i64> {
+    Ok(Tensor::new(value, &Device::Cpu)?.to_dtype(DType::I64)?.to_scalar()?)
+}
+
+fn float<T: WithDType>(value: T) -> Result<f64> {
+    Ok(convert(&Tensor::new(value, &Device::Cpu)?, DType::F64)?.to_scalar()?)
+}
+
+impl ShardTensor {
+    /// Zeros. Like the other constructors, it takes a mesh and a sharding where candle takes a
+    /// device, and does not communicate.
+    pub fn zeros(
+        shape: impl Into<Shape>,
+        dtype: DType,
+        mesh: &Mesh,
+        sharding: impl Into<Sharding>,
+    ) -> Result<Self> {
+        make("zeros", Pattern::Zeros, shape.into(), dtype, mesh, sharding.into())
+    }
+
+    /// Ones. Does not communicate.
+    pub fn ones(
+        shape: impl Into<Shape>,
+        dtype: DType,
+        mesh: &Mesh,
+        sharding: impl Into<Sharding>,
+    ) -> Result<Self> {
+        make("ones", Pattern::Floats(1., 0.), shape.into(), dtype, mesh, sharding.into())
+    }
+
+    /// One value everywhere. Does not communicate.
+    pub fn full<T: WithDType>(
+        value: T,
+        shape: impl Into<Shape>,
+        mesh: &Mesh,
+        sharding: impl Into<Sharding>,
+    ) -> Result<Self> {
+        let pattern = if T::DTYPE.is_int() {
+            Pattern::Integers(integer(value)?, 0)
+        } else {
+            Pattern::Floats(float(value)?, 0.)
+        };
+        make("full", pattern, shape.into(), T::DTYPE, mesh, sharding.into())
+    }
+
+    /// The identity matrix. Does not communicate.
+    pub fn eye(n: usize, dtype: DType, mesh: &Mesh, sharding: impl Into<Sharding>) -> Result<Self> {
+        make(
+            "eye",
+            Pattern::Every((n as u64).saturating_add(1)),
+            (n, n).into(),
+            dtype,
+            mesh,
+            sharding.into(),
+        )
+    }
+
+    /// The numbers from `start` up to `end`, without it. Does not communicate.
+    pub fn arange<T: WithDType>(
+        start: T,
+        end: T,
+        mesh: &Mesh,
+        sharding: impl Into<Sharding>,
+    ) -> Result<Self> {
+        Self::arange_step(start, end, T::one(), mesh, sharding)
+    }
+
+    /// The numbers from `start` towards `end`, without it, in steps. Does not communicate.
+    pub fn arange_step<T: WithDType>(
+        start: T,
+        end: T,
+        step: T,
+        mesh: &Mesh,
+        sharding: impl Into<Sharding>,
+    ) -> Result<Self> {
+        let (pattern, steps) = if T::DTYPE.is_int() {
+            let span = i128::from(integer(end)?) - i128::from(integer(start)?);
+            (Pattern::Integers(integer(start)?, integer(step)?), span as f64 / float(step)?)
+        } else {
+            (
+                Pattern::Floats(float(start)?, float(step)?),
+                (float(end)? - float(start)?) / float(step)?,
+            )
+        };
+        ensure!(steps.is_finite(), "arange", "steps of {step} never lead from {start} to {end}");
+        make("arange", pattern, (steps.ceil() as usize).into(), T::DTYPE, mesh, sharding.into())
+    }
+
+    /// Uniform numbers from `low` up to `high`: the same on any ranks and any split, as they follow
+    /// from [the seed](Mesh::set_seed), the number of draws so far and the global position. Does
+    /// not communicate.
+    pub fn rand<T: WithDType>(
+        low: T,
+        high: T,
+        shape: impl Into<Shape>,
+        mesh: &Mesh,
+        sharding: impl Into<Sharding>,
+    ) -> Result<Self> {
+        let pattern = Pattern::Uniform(mesh.next_stream(), float(low)?, float(high)?);
+        make("rand", pattern, shape.into(), T::DTYPE, mesh, sharding.into())
+    }
+
+    /// Normal numbers, which are the same on any ranks as [`rand`](Self::rand)'s are.
+    pub fn randn<T: WithDType>(
+        mean: T,
+        std: T,
+        shape: impl Into<Shape>,
+        mesh: &Mesh,
+        sharding: impl Into<Sharding>,
+    ) -> Result<Self> {
+        let pattern = Pattern::Normal(mesh.next_stream(), float(mean)?, float(std)?);
+        make("randn", pattern, shape.into(), T::DTYPE, mesh, sharding.into())
+    }
+
+    /// [`zeros`](Self::zeros) of this shape, dtype and sharding.
+    pub fn zeros_like(&self) -> Result<Self> {
+        self.spec.generate("zeros_like", Pattern::Zeros)
+    }
+
+    /// [`ones`](Self::ones) of this shape, dtype and sharding.
+    pub fn ones_like(&self) -> Result<Self> {
+        self.spec.generate("ones_like", Pattern::Floats(1., 0.))
+    }
+
+    /// [`rand`](Self::rand) of this shape, dtype and sharding.
+    pub fn rand_like(&self, low: f64, high: f64) -> Result<Self> {
+        self.spec.uniform(self.mesh().next_stream(), low, high)
+    }
+
+    /// [`randn`](Self::randn) of this shape, dtype and sharding.
+    pub fn randn_like(&self, mean: f64, std: f64) -> Result<Self> {
+        self.spec.normal(self.mesh().next_stream(), mean, std)
+    }
+
+    /// Zeroes each element with probability `p`, and scales the rest to keep the mean. The choice
+    /// is the same on any ranks as [`rand`](Self::rand)'s is. Does not communicate.
+    pub fn dropout(&self, p: f64) -> Result<Self> {
+        self.dropout_by(self.mesh().next_stream(), p)
+    }
+
+    pub(crate) fn dropout_by(&self, stream: Stream, p: f64) -> Result<Self> {
+        ensure!(
+            (0. ..1.).contains(&p),
+            "dropout",
+            "the probability must be from 0 to below 1, but is {p}"
+        );
+        ensure!(self.dtype().is_float(), "dropout", "needs floats, but got {:?}", self.dtype());
+        self.mul(&self.spec.generate("dropout", Pattern::Dropout(stream, p))?)
+    }
+
+    /// The index along a dim, in a tensor that broadcasts to this one without communication.
+    pub(crate) fn positions_along(&self, dim: usize, dtype: DType) -> Result<Self> {
+        let dims: Vec<usize> =
+            (0..self.rank()).map(|other| if other == dim { self.dims()[dim] } else { 1 }).collect();
+        let sharding = self.sharding().map(|along| {
+            along.sharded().is_none_or(|(other, _)| other != dim).then_some(Along::REPLICATE)
+        });
+        make("arange", Pattern::Integers(0, 1), dims.into(), dtype, self.mesh(), sharding)
+    }
+}
+
+impl Spec {
+    fn generate(&self, op: &'static str, pattern: Pattern) -> Result<ShardTensor> {
+        make(
+            op,
+            pattern,
+            self.shape().clone(),
+            self.dtype(),
+            self.mesh(),
+            self.sharding().reduced(),
+        )
+    }
+
+    pub(crate) fn constant(&self, value: f64) -> Result<ShardTensor> {
+        self.generate("full", Pattern::Floats(value, 0.))
+    }
+
+    pub(crate) fn uniform(&self, stream: Stream, low: f64, high: f64) -> Result<ShardTensor> {
+        self.generate("rand", Pattern::Uniform(stream, low, high))
+    }
+
+    pub(crate) fn normal(&self, stream: Stream, mean: f64, std: f64) -> Result<ShardTensor> {
+        self.generate("randn", Pattern::Normal(stream, mean, std))
+    }
+}

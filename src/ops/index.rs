@@ -1,0 +1,184 @@
+//! Picks rows or elements by index, and adds them back. Only what is asked for moves, once to
+//! each rank that asks.
+
+use candle_core::shape::Dim;
+
+use super::pointwise::{check_count, check_numbers};
+use super::rules::{Pick, Routed};
+use crate::dispatch::{Backward, Handler, Keep, Op, Outputs, call};
+use crate::error::{Result, ensure};
+use crate::local::rows::with_len;
+use crate::register;
+use crate::tensor::{ShardTensor, Spec};
+
+/// Checks a table and its indices, and gives the shape of the picks.
+fn picked_dims(
+    op: &'static str,
+    pick: Pick,
+    dim: usize,
+    table: &Spec,
+    indices: &Spec,
+) -> Result<Vec<usize>> {
+    ensure!(
+        indices.dtype().is_int(),
+        op,
+        "indices must be integers, but are {:?}",
+        indices.dtype()
+    );
+    let len =
+        indices.dims().get(if pick == Pick::Row { 0 } else { dim }).copied().unwrap_or_default();
+    let picked = with_len(table.dims(), dim, len);
+    let wanted = if pick == Pick::Row { vec![len] } else { picked.clone() };
+    ensure!(
+        indices.dims() == wanted,
+        op,
+        "indices along dim {dim} of {:?} must be shaped like {wanted:?}, not {:?}",
+        table.dims(),
+        indices.dims()
+    );
+    Ok(picked)
+}
+
+/// The gradient of a table from that of its picks, along the handler's route if it saved one.
+fn add_back(op: &'static str, pick: Pick, dim: usize, backward: &Backward) -> Result<ShardTensor> {
+    match backward.saved::<Routed>() {
+        Some(routed) => routed.add(&backward.grad()?),
+        None => Routed::new(op, pick, backward.spec(0)?, dim, backward.input(1)?, None)?
+            .add(&backward.grad()?),
+    }
+}
+
+/// The gradient of added values from that of the table.
+fn take_back(op: &'static str, pick: Pick, dim: usize, backward: &Backward) -> Result<ShardTensor> {
+    match backward.saved::<Routed>() {
+        Some(routed) => routed.take(&backward.grad()?),
+        None => Routed::new(op, pick, backward.spec(0)?, dim, backward.input(1)?, None)?
+            .take(&backward.grad()?),
+    }
+}
+
+macro_rules! routed_ops {
+    ($($pick:expr => #[$take_doc:meta] $Take:ident $take:literal, #[$add_doc:meta] $Add:ident $add:literal;)+) => {$(
+        #[$take_doc]
+        #[derive(Debug)]
+        #[non_exhaustive]
+        pub struct $Take {
+            /// The dim that the indices count along.
+            pub dim: usize,
+        }
+
+        impl Op for $Take {
+            const NAME: &str = $take;
+
+            fn check(&self, inputs: &[&Spec]) -> Result<()> {
+                check_count($take, inputs, 2)?;
+                picked_dims($take, $pick, self.dim, inputs[0], inputs[1]).map(drop)
+            }
+
+            fn gradient(&self, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {
+                backward.each(|_| add_back($take, $pick, self.dim, backward))
+            }
+
+            fn keep(&self) -> Keep {
+                Keep::Input(1)
+            }
+        }
+
+        #[$add_doc]
+        #[derive(Debug)]
+        #[non_exhaustive]
+        pub struct $Add {
+            /// The dim that the indices count along.
+            pub dim: usize,
+        }
+
+        impl Op for $Add {
+            const NAME: &str = $add;
+
+            fn check(&self, inputs: &[&Spec]) -> Result<()> {
+                check_count($add, inputs, 3)?;
+                check_numbers($add, &[inputs[0], inputs[2]], 2)?;
+                let (picked, source) = (picked_dims($add, $pick, self.dim, inputs[0], inputs[1])?, inputs[2].dims());
+                ensure!(source == picked, $add, "the source must have shape {picked:?}, but has {source:?}");
+                Ok(())
+            }
+
+            fn gradient(&self, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {
+                backward.each(|input| if input == 0 { backward.grad() } else { take_back($add, $pick, self.dim, backward) })
+            }
+
+            fn keep(&self) -> Keep {
+                Keep::Input(1)
+            }
+        }
+
+        register!(
+            Handler::<$Take>::new("routed", |op, inputs| take($take, $pick, op.dim, inputs)),
+            Handler::<$Add>::new("routed", |op, inputs| add($add, $pick, op.dim, inputs)),
+        );
+    )+};
+}
+
+routed_ops! {
+    Pick::Row =>
+        /// The rows of its first input at the indices in its second.
+        IndexSelect "index_select",
+        /// Its first input, with the rows of its third added at the indices in its second.
+        IndexAdd "index_add";
+    Pick::Element =>
+        /// The elements of its first input at the indices in its second.
+        Gather "gather",
+        /// Its first input, with the elements of its third added at the indices in its second.
+        ScatterAdd "scatter_add";
+}
+
+fn take(op: &'static str, pick: Pick, dim: usize, inputs: &[&ShardTensor]) -> Result<Outputs> {
+    let routed = Routed::new(op, pick, inputs[0].spec(), dim, inputs[1], None)?;
+    Ok(Outputs::from(routed.take(inputs[0])?).save(routed))
+}
+
+fn add(op: &'static str, pick: Pick, dim: usize, inputs: &[&ShardTensor]) -> Result<Outputs> {
+    let routed =
+        Routed::new(op, pick, inputs[0].spec(), dim, inputs[1], Some(inputs[2].sharding()))?;
+    Ok(Outputs::from(inputs[0].add(&routed.add(inputs[2])?)?).save(routed))
+}
+
+impl ShardTensor {
+    /// The rows along a dim at a vector of global indices. The result is sharded like the indices,
+    /// or evenly if they are replicated and the dim is sharded. Communicates the rows that are on
+    /// other ranks. An index out of range fails the job.
+    pub fn index_select(&self, indices: &Self, dim: impl Dim) -> Result<Self> {
+        call(IndexSelect { dim: self.dim_index(IndexSelect::NAME, dim)? }, &[self, indices])
+    }
+
+    /// Adds the rows of `source` along a dim at a vector of global indices. Communicates one sum
+    /// for each row that is on another rank.
+    pub fn index_add(&self, indices: &Self, source: &Self, dim: impl Dim) -> Result<Self> {
+        call(IndexAdd { dim: self.dim_index(IndexAdd::NAME, dim)? }, &[self, indices, source])
+    }
+
+    /// For each element of `indices`, the element of `self` in its place but at that index along
+    /// a dim. Communicates the elements that are on other ranks.
+    pub fn gather(&self, indices: &Self, dim: impl Dim) -> Result<Self> {
+        let (dim, mut table) = (self.dim_index(Gather::NAME, dim)?, self.clone());
+        // As in candle, the indices may be shorter along the other dims.
+        for (other, (&len, &wanted)) in self.dims().iter().zip(indices.dims()).enumerate() {
+            if other != dim && wanted < len {
+                table = table.narrow(other, 0, wanted)?;
+            }
+        }
+        call(Gather { dim }, &[&table, indices])
+    }
+
+    /// The reverse of [`gather`](Self::gather): adds each element of `source` at its index along a
+    /// dim. Communicates one sum for each element that is on another rank.
+    pub fn scatter_add(&self, indices: &Self, source: &Self, dim: impl Dim) -> Result<Self> {
+        call(ScatterAdd { dim: self.dim_index(ScatterAdd::NAME, dim)? }, &[self, indices, source])
+    }
+
+    /// The rows of a table at ids of any shape. Communicates as [`index_select`](Self::index_select).
+    pub fn embedding(&self, ids: &Self) -> Result<Self> {
+        self.index_select(&ids.flatten_all()?, 0)?
+            .reshape(ids.shape().clone().extend(&self.dims()[1..]))
+    }
+}

@@ -1,0 +1,207 @@
+//! Gives the same elements another shape.
+//!
+//! The old and the new dims fall into *groups* that hold the same elements. A share of a group's
+//! first dim is a run of its elements, and so can be a share of the first dim on the other side.
+
+use std::ops::Range;
+
+use candle_core::Shape;
+use candle_core::shape::{Dim, ShapeWithOneHole};
+
+use super::pointwise::check_count;
+use crate::dispatch::{Backward, Handler, Keep, Op, Outputs, call};
+use crate::error::{Error, Result, ensure};
+use crate::local::rows::reshape;
+use crate::register;
+use crate::sharding::{Along, Placement, Sharding, Split};
+use crate::tensor::{ShardTensor, Spec, refused};
+
+/// The same elements in row-major order, under another shape.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Reshape {
+    /// The shape of the result.
+    pub shape: Shape,
+}
+
+impl Op for Reshape {
+    const NAME: &str = "reshape";
+
+    fn check(&self, inputs: &[&Spec]) -> Result<()> {
+        check_count(Self::NAME, inputs, 1)
+    }
+
+    fn gradient(&self, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {
+        backward.each(|_| backward.grad()?.reshape(backward.spec(0)?.shape()))
+    }
+
+    fn keep(&self) -> Keep {
+        Keep::Nothing
+    }
+}
+
+struct Group {
+    from: Range<usize>,
+    to: Range<usize>,
+    len: usize,
+}
+
+/// The groups of two shapes with as many elements, and some. A dim of length 1 that would begin
+/// a group is one of its own, with such a dim of the other side if there is one.
+fn groups(from: &[usize], to: &[usize]) -> Vec<Group> {
+    let (mut groups, mut i, mut j) = (Vec::new(), 0, 0);
+    while i < from.len() || j < to.len() {
+        let (start, mut lens) = ((i, j), (1, 1));
+        let ones = (from.get(i) == Some(&1), to.get(j) == Some(&1));
+        (i, j) = (i + usize::from(ones.0), j + usize::from(ones.1));
+        while (i, j) == start || lens.0 != lens.1 {
+            if lens.0 <= lens.1 {
+                (lens.0, i) = (lens.0 * from[i], i + 1);
+            } else {
+                (lens.1, j) = (lens.1 * to[j], j + 1);
+            }
+        }
+        groups.push(Group { from: start.0..i, to: start.1..j, len: lens.0 });
+    }
+    groups
+}
+
+/// The group that each mesh axis will shard: its own if it can, or else the longest free one.
+/// With none free, as when two sharded dims merge, the axis has to replicate.
+fn assign(sharding: &Sharding, groups: &[Group]) -> Vec<Option<usize>> {
+    let mut sharded: Vec<(usize, usize)> = sharding
+        .axes()
+        .iter()
+        .zip(0..)
+        .filter_map(|(along, axis)| Some((along.sharded()?.0, axis)))
+        .collect();
+    sharded.sort_unstable();
+    let mut chosen = vec![None; sharding.axes().len()];
+    for own_only in [true, false] {
+        for &(dim, axis) in &sharded {
+            let fits = |&index: &usize| {
+                let group: &Group = &groups[index];
+                let wanted = if own_only { group.from.contains(&dim) } else { group.len > 1 };
+                wanted && !group.to.is_empty() && !chosen.contains(&Some(index))
+            };
+            chosen[axis] = chosen[axis]
+                .or((0..groups.len()).filter(fits).max_by_key(|&index| groups[index].len));
+        }
+    }
+    chosen
+}
+
+fn regroup(op: &Reshape, inputs: &[&ShardTensor]) -> Result<Outputs> {
+    let (x, to) = (inputs[0], op.shape.dims());
+    if x.elem_count() == 0 {
+        let changed = |along: &Along| {
+            along
+                .sharded()
+                .filter(|&(dim, split)| to.get(dim) != Some(&split.len()))
+                .map(|_| Along::REPLICATE)
+        };
+        return Ok(ShardTensor::zeros(to, x.dtype(), x.mesh(), x.sharding().map(changed))?.into());
+    }
+    let groups = groups(x.dims(), to);
+    let chosen = assign(x.sharding(), &groups);
+    // A sharding in which each axis that has a group shards it like this, from its split in `now`.
+    let place = |now: &Sharding, shard: &dyn Fn(usize, Option<&Split>) -> Along| {
+        Sharding::from_axes(now.axes().iter().zip(&chosen).map(|(along, group)| {
+            match (group, along.placement) {
+                (Some(group), _) => shard(*group, along.split.as_ref()),
+                (None, Placement::Shard(_)) => Along::REPLICATE,
+                (None, _) => along.clone(),
+            }
+        }))
+    };
+    let scaled = |dim, split: Option<&Split>, len| Along {
+        placement: Placement::Shard(dim),
+        split: split.and_then(|split| split.resized(len)),
+    };
+
+    let x = x.redistribute(place(x.sharding(), &|group, _| {
+        Along::bare(Placement::Shard(groups[group].from.start))
+    }))?;
+    let lens: Vec<usize> = groups.iter().map(|group| group.len).collect();
+    let flat = place(x.sharding(), &|group, split| scaled(group, split, lens[group]));
+    // Where a share does not end at the end of a new row, the new rows are divided evenly.
+    let first = |group: usize| groups[group].to.start;
+    let result = place(&flat, &|group, split| scaled(first(group), split, to[first(group)]));
+    let result = Spec::resolve(Reshape::NAME, op.shape.clone(), x.dtype(), x.mesh(), result)?;
+    let aligned = place(result.sharding(), &|group, split| scaled(group, split, lens[group]));
+    let mut share = x.local.clone();
+    if aligned != flat {
+        let flat = Spec::resolve(Reshape::NAME, lens.into(), x.dtype(), x.mesh(), flat)?;
+        share = ShardTensor::from_share(reshape(&share, flat.local_shape().dims())?, flat)?
+            .redistribute(aligned)?
+            .local;
+    }
+    Ok(ShardTensor::from_share(reshape(&share, result.local_shape().dims())?, result)?.into())
+}
+
+register!(Handler::new("view", regroup));
+
+impl ShardTensor {
+    /// The same elements under another shape, in which one dim may be `()`.
+    ///
+    /// Merging a sharded dim with those after it, or splitting it where its shares end, moves
+    /// nothing. Otherwise it communicates, and the result is still sharded if it has a dim for
+    /// each mesh axis.
+    pub fn reshape(&self, shape: impl ShapeWithOneHole) -> Result<Self> {
+        let unfit = |error| {
+            Error::invalid(
+                Reshape::NAME,
+                format!("cannot reshape {:?}: {}", self.dims(), Error::from(error)),
+            )
+        };
+        let shape = shape.into_shape(self.elem_count()).map_err(unfit)?;
+        if shape == *self.shape() { Ok(self.clone()) } else { call(Reshape { shape }, &[self]) }
+    }
+
+    /// Merges the dims from `start` to `end`, both included. Communicates as [`reshape`](Self::reshape).
+    pub fn flatten(&self, start: impl Dim, end: impl Dim) -> Result<Self> {
+        if self.rank() == 0 {
+            return self.reshape(1);
+        }
+        let (start, end, dims) =
+            (self.dim_index("flatten", start)?, self.dim_index("flatten", end)?, self.dims());
+        ensure!(start <= end, "flatten", "dim {start} comes after dim {end}");
+        self.reshape(
+            [&dims[..start], &[dims[start..=end].iter().product()], &dims[end + 1..]].concat(),
+        )
+    }
+
+    /// Merges the dims up to `end`. Communicates as [`reshape`](Self::reshape).
+    pub fn flatten_to(&self, end: impl Dim) -> Result<Self> {
+        self.flatten(0, end)
+    }
+
+    /// Merges the dims from `start` on. Communicates as [`reshape`](Self::reshape).
+    pub fn flatten_from(&self, start: impl Dim) -> Result<Self> {
+        self.flatten(start, self.rank().saturating_sub(1))
+    }
+
+    /// Merges all dims. Communicates as [`reshape`](Self::reshape).
+    pub fn flatten_all(&self) -> Result<Self> {
+        self.reshape(self.elem_count())
+    }
+
+    /// Drops a dim if its length is 1. Communicates only if that dim is sharded.
+    pub fn squeeze(&self, dim: impl Dim) -> Result<Self> {
+        let (dim, mut dims) = (self.dim_index("squeeze", dim)?, self.dims().to_vec());
+        if dims[dim] == 1 {
+            dims.remove(dim);
+        }
+        self.reshape(dims)
+    }
+
+    /// Inserts a dim of length 1. Does not communicate.
+    pub fn unsqueeze(&self, dim: impl Dim) -> Result<Self> {
+        let dim = dim
+            .to_index_plus_one(self.shape(), "unsqueeze")
+            .map_err(|error| refused("unsqueeze", error))?;
+        let mut dims = self.dims().to_vec();
+        dims.insert(dim, 1);
+        self.reshape(dims)
+    }
+}

@@ -1,0 +1,92 @@
+//! Softmax and its logarithm.
+
+use candle_core::shape::Dim;
+
+use super::pointwise::check_floats;
+use crate::dispatch::{Backward, Handler, Keep, Op, Outputs, call};
+use crate::error::Result;
+use crate::local::number::accumulator;
+use crate::local::rowwise::{is_fused, softmax, softmax_backward};
+use crate::register;
+use crate::tensor::{ShardTensor, Spec};
+
+/// The softmax along a dim, or its logarithm.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Softmax {
+    /// The dim.
+    pub dim: usize,
+    /// Whether the result is the logarithm.
+    pub log: bool,
+}
+
+impl Op for Softmax {
+    const NAME: &str = "softmax";
+
+    fn check(&self, inputs: &[&Spec]) -> Result<()> {
+        check_floats(Self::NAME, inputs, 1)
+    }
+
+    fn gradient(&self, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {
+        let (g, y) = (backward.grad()?.reduced()?, backward.output(0)?);
+        backward.each(|_| {
+            if has_whole_rows(y.spec(), self.dim) {
+                ShardTensor::from_share(
+                    softmax_backward(&g.local, &y.local, self.log)?,
+                    y.spec.clone(),
+                )
+            } else if self.log {
+                g.sub(&y.exp()?.broadcast_mul(&g.sum_keepdim(self.dim)?.reduced()?)?)
+            } else {
+                y.mul(&g.broadcast_sub(&g.mul(y)?.sum_keepdim(self.dim)?.reduced()?)?)
+            }
+        })
+    }
+
+    fn keep(&self) -> Keep {
+        Keep::Outputs
+    }
+}
+
+/// Whether a fused kernel can work along `dim` of each share.
+pub(super) fn has_whole_rows(x: &Spec, dim: usize) -> bool {
+    dim + 1 == x.dims().len()
+        && x.sharding().axis_of(dim).is_none()
+        && is_fused(x.mesh().world().device(), x.dtype())
+}
+
+fn on_rows(op: &Softmax, inputs: &[&ShardTensor]) -> Result<Outputs> {
+    let x = inputs[0].reduced()?;
+    Ok(ShardTensor::from_share(softmax(&x.local, op.log)?, x.spec)?.into())
+}
+
+fn by_reductions(&Softmax { dim, log }: &Softmax, inputs: &[&ShardTensor]) -> Result<Outputs> {
+    let x = inputs[0].reduced()?;
+    if x.dims()[dim] == 0 {
+        return Ok(x.into());
+    }
+    let wide = x.to_dtype(accumulator(x.dtype()))?;
+    let shifted = wide.broadcast_sub(&wide.max_keepdim(dim)?.reduced()?)?;
+    let powers = shifted.exp()?;
+    let total = powers.sum_keepdim(dim)?.reduced()?;
+    let y =
+        if log { shifted.broadcast_sub(&total.log()?)? } else { powers.broadcast_div(&total)? };
+    Ok(y.to_dtype(x.dtype())?.into())
+}
+
+register!(
+    Handler::new("rows", on_rows).when(|op, specs| has_whole_rows(specs[0], op.dim)),
+    Handler::new("reductions", by_reductions).priority(-1),
+);
+
+impl ShardTensor {
+    /// The softmax along a dim. If the dim is sharded, communicates two numbers for each row.
+    pub fn softmax(&self, dim: impl Dim) -> Result<Self> {
+        call(Softmax { dim: self.dim_index("softmax", dim)?, log: false }, &[self])
+    }
+
+    /// The logarithm of the [`softmax`](Self::softmax), without its underflow.
+    pub fn log_softmax(&self, dim: impl Dim) -> Result<Self> {
+        call(Softmax { dim: self.dim_index("log_softmax", dim)?, log: true }, &[self])
+    }
+}

@@ -1,0 +1,195 @@
+//! Functions of one element.
+
+use candle_core::DType;
+
+use super::pointwise::{check_count, check_floats, check_numbers, pointwise};
+use super::rules::Linearity;
+use crate::dispatch::{Backward, Handler, Keep, Op, Outputs, call};
+use crate::error::Result;
+use crate::local::unary::{Unary, convert};
+use crate::register;
+use crate::tensor::{ShardTensor, Spec};
+
+macro_rules! unary_ops {
+    ($($(#[$doc:meta])+ $Op:ident $method:ident($($attribute:ident),*) = $kernel:expr;)+) => {$(
+        $(#[$doc])+
+        #[derive(Debug)]
+        #[non_exhaustive]
+        pub struct $Op {
+            $(#[doc = concat!("The method's `", stringify!($attribute), "`.")] pub $attribute: f64,)*
+        }
+
+        impl $Op {
+            fn kernel(&self) -> Unary {
+                let Self { $($attribute),* } = *self;
+                $kernel
+            }
+        }
+
+        impl Op for $Op {
+            const NAME: &str = stringify!($method);
+
+            fn check(&self, inputs: &[&Spec]) -> Result<()> {
+                check(Self::NAME, self.kernel(), inputs)
+            }
+
+            fn gradient(&self, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {
+                gradient(self.kernel(), backward)
+            }
+
+            fn keep(&self) -> Keep {
+                keep(self.kernel())
+            }
+        }
+
+        register!(Handler::<$Op>::new("pointwise", |op, inputs| run($Op::NAME, op.kernel(), inputs[0])));
+
+        impl ShardTensor {
+            $(#[$doc])+
+            /// Communicates only to reduce a `Partial` tensor.
+            pub fn $method(&self, $($attribute: f64),*) -> Result<Self> {
+                call($Op { $($attribute),* }, &[self])
+            }
+        }
+    )+};
+}
+
+unary_ops! {
+    /// The absolute value.
+    Abs abs() = Unary::Abs;
+    /// `x * mul + add`.
+    Affine affine(mul, add) = Unary::Affine(mul, add);
+    /// Rounds up.
+    Ceil ceil() = Unary::Ceil;
+    /// The cosine.
+    Cos cos() = Unary::Cos;
+    /// `x` above 0, and `alpha * (exp(x) - 1)` below.
+    Elu elu(alpha) = Unary::Elu(alpha);
+    /// The error function.
+    Erf erf() = Unary::Erf;
+    /// The exponential.
+    Exp exp() = Unary::Exp;
+    /// Rounds down.
+    Floor floor() = Unary::Floor;
+    /// GELU in its tanh form.
+    Gelu gelu() = Unary::Gelu;
+    /// GELU in its exact form, which is PyTorch's default.
+    GeluErf gelu_erf() = Unary::GeluErf;
+    /// The natural logarithm.
+    Log log() = Unary::Log;
+    /// `-x`.
+    Neg neg() = Unary::Neg;
+    /// `x` to a power.
+    Powf powf(exponent) = Unary::Powf(exponent);
+    /// `1 / x`.
+    Recip recip() = Unary::Recip;
+    /// `max(x, 0)`.
+    Relu relu() = Unary::Relu;
+    /// Rounds to the nearest integer, and halves away from zero.
+    Round round() = Unary::Round;
+    /// `1 / (1 + exp(-x))`.
+    Sigmoid sigmoid() = Unary::Sigmoid;
+    /// -1, 0 or 1.
+    Sign sign() = Unary::Sign;
+    /// `x * sigmoid(x)`.
+    Silu silu() = Unary::Silu;
+    /// The sine.
+    Sin sin() = Unary::Sin;
+    /// The square.
+    Sqr sqr() = Unary::Sqr;
+    /// The square root.
+    Sqrt sqrt() = Unary::Sqrt;
+    /// The hyperbolic tangent.
+    Tanh tanh() = Unary::Tanh;
+}
+
+fn check(op: &'static str, kernel: Unary, inputs: &[&Spec]) -> Result<()> {
+    if kernel.takes_integers() { check_numbers(op, inputs, 1) } else { check_floats(op, inputs, 1) }
+}
+
+fn run(op: &'static str, kernel: Unary, x: &ShardTensor) -> Result<Outputs> {
+    let linear =
+        matches!(kernel, Unary::Neg) || matches!(kernel, Unary::Affine(mul, 0.) if mul.is_finite());
+    let linearity = if linear { Linearity::Joint } else { Linearity::None };
+    Ok(pointwise(op, [x], x.dtype(), linearity, &|[x]| kernel.apply(x))?.into())
+}
+
+fn keep(kernel: Unary) -> Keep {
+    match kernel {
+        Unary::Affine(..) | Unary::Neg => Keep::Nothing,
+        _ if kernel.slope_reads_result() => Keep::Outputs,
+        _ => Keep::Inputs,
+    }
+}
+
+fn gradient(kernel: Unary, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {
+    let g = backward.grad()?;
+    backward.each(|_| match kernel {
+        Unary::Affine(1., _) => Ok(g.clone()),
+        Unary::Affine(mul, _) => g.affine(mul, 0.),
+        Unary::Neg => g.neg(),
+        _ if kernel.slope_reads_result() => g.times_slope(kernel, backward.output(0)?),
+        _ => g.times_slope(kernel, backward.input(0)?),
+    })
+}
+
+/// A gradient times the slope of a function, in one pass.
+#[derive(Debug)]
+struct UnaryBackward(Unary);
+
+impl Op for UnaryBackward {
+    const NAME: &str = "unary_backward";
+}
+
+register!(Handler::<UnaryBackward>::new("pointwise", |op, inputs| {
+    let (g, at) = (inputs[0], inputs[1]);
+    Ok(pointwise(UnaryBackward::NAME, [g, at], g.dtype(), Linearity::Each(1), &|[g, at]| {
+        op.0.backward(g, at)
+    })?
+    .into())
+}));
+
+/// Converts to another dtype.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct ToDtype {
+    /// The dtype of the result.
+    pub dtype: DType,
+}
+
+impl Op for ToDtype {
+    const NAME: &str = "to_dtype";
+
+    fn check(&self, inputs: &[&Spec]) -> Result<()> {
+        check_count(Self::NAME, inputs, 1)
+    }
+
+    fn gradient(&self, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {
+        backward.each(|_| backward.grad()?.to_dtype(backward.spec(0)?.dtype()))
+    }
+
+    fn keep(&self) -> Keep {
+        Keep::Nothing
+    }
+}
+
+register!(Handler::<ToDtype>::new("pointwise", |op, inputs| {
+    // Widening a float is exact, and so commutes with a sum. Rounding does not.
+    let from = inputs[0].dtype();
+    let exact =
+        from.is_float() && op.dtype.is_float() && op.dtype.size_in_bytes() > from.size_in_bytes();
+    let linearity = if exact { Linearity::Joint } else { Linearity::None };
+    Ok(pointwise(ToDtype::NAME, [inputs[0]], op.dtype, linearity, &|[x]| convert(x, op.dtype))?
+        .into())
+}));
+
+impl ShardTensor {
+    /// Converts to another dtype. Communicates only to reduce a `Partial` tensor.
+    pub fn to_dtype(&self, dtype: DType) -> Result<Self> {
+        if dtype == self.dtype() { Ok(self.clone()) } else { call(ToDtype { dtype }, &[self]) }
+    }
+
+    pub(super) fn times_slope(&self, function: Unary, at: &Self) -> Result<Self> {
+        call(UnaryBackward(function), &[self, at])
+    }
+}

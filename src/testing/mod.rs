@@ -1,0 +1,16 @@
+//! Checks that a function of sharded tensors gives the one-device answer. The crate's own ops are
+//! tested with it, and it is the way to test a handler or a [`local_map`](crate::local_map).
+//!
+//! ```
+//! use shardtensor::testing::{Checker, sample};
+//!
+//! let inputs = [sample(&[5, 3], 1), sample(&[3, 2], 2)];
+//! Checker::new().check(&inputs, |x| x[0].matmul(&x[1])?.softmax(0))?;
+//! # Ok::<(), shardtensor::Error>(())
+//! ```
+
+mod checker;
+mod layouts;
+
+pub use checker::{Checker, Report, sample};
+pub use layouts::Layouts;

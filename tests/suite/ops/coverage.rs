@@ -1,0 +1,339 @@
+//! Every registered op passes the checker, and its value on one rank is candle's.
+
+use std::collections::BTreeSet;
+
+use shardtensor::candle::{D, DType, Device, Tensor};
+use shardtensor::testing::{Checker, sample};
+use shardtensor::{Result, ShardTensor, dispatch};
+
+use crate::common::values;
+
+/// Runs the checker, and remembers the ops that it saw.
+#[derive(Default)]
+pub struct Coverage(BTreeSet<&'static str>);
+
+impl Coverage {
+    /// Gives the value on one rank.
+    pub fn check(
+        &mut self,
+        name: &str,
+        inputs: &[Tensor],
+        f: fn(&[ShardTensor]) -> Result<ShardTensor>,
+    ) -> Tensor {
+        let checker = Checker::new().ranks(&[3, 4]).seed(name.bytes().map(u64::from).sum());
+        let report = checker.check(inputs, f).unwrap_or_else(|error| panic!("{name}: {error}"));
+        self.0.extend(report.ops);
+        report.value
+    }
+
+    fn check_against(
+        &mut self,
+        name: &str,
+        inputs: &[Tensor],
+        f: fn(&[ShardTensor]) -> Result<ShardTensor>,
+        expected: Tensor,
+    ) {
+        let got = self.check(name, inputs, f);
+        assert_eq!((got.dims(), got.dtype()), (expected.dims(), expected.dtype()), "{name}");
+        let tolerance = if got.dtype() == DType::F64 { 1e-9 } else { 1e-2 };
+        let (got, expected) = (values(&got), values(&expected));
+        assert!(
+            got.iter().zip(&expected).all(|(a, b)| (a - b).abs() < tolerance),
+            "{name}: {got:?} {expected:?}"
+        );
+    }
+}
+
+/// Compiles each expression once for `ShardTensor` and once for `Tensor`, as `T`.
+macro_rules! like_candle {
+    ($coverage:ident, $inputs:expr, |$x:ident| $($body:expr),+ $(,)?) => {$({
+        let inputs: &[Tensor] = &$inputs;
+        #[allow(unused)]
+        let whole = |$x: &[Tensor]| -> shardtensor::candle::Result<Tensor> { type T = Tensor; $body };
+        #[allow(unused)]
+        $coverage.check_against(stringify!($body), inputs, |$x| { type T = ShardTensor; $body }, whole(inputs).unwrap());
+    })+};
+}
+
+fn samples(shapes: &[&[usize]]) -> Vec<Tensor> {
+    shapes.iter().zip(1..).map(|(dims, seed)| sample(dims, seed)).collect()
+}
+
+/// Integers below a bound, with repeats.
+pub fn ids(dims: &[usize], bound: usize) -> Tensor {
+    let half = bound as f64 / 2.;
+    sample(dims, 9).affine(half, half).unwrap().to_dtype(DType::I64).unwrap()
+}
+
+fn pointwise(coverage: &mut Coverage) {
+    like_candle!(
+        coverage,
+        samples(&[&[5, 3]]),
+        |x| x[0].abs()?.sqrt()?.log()?.neg(),
+        x[0].exp()?.powf(1.5)?.recip(),
+        x[0].sin()?.cos()?.tanh()?.sqr(),
+        x[0].affine(3., 0.2)?.gelu(),
+        x[0].gelu_erf()?.erf(),
+        x[0].relu()? + x[0].silu()?.elu(0.7)?,
+        (&x[0] * 4.)?.ceil()? + (&x[0] * 3.)?.floor()?,
+        (&x[0] * 5.)?.round()? * x[0].sign()?,
+        (2. / (3. - (&x[0] / 4.)?)?)? - 1.,
+        x[0].clamp(-0.3, 0.4),
+        x[0].gt(0.1),
+        x[0].le(0.)?.to_dtype(DType::F32),
+    );
+    like_candle!(
+        coverage,
+        samples(&[&[5, 3], &[5, 3]]),
+        |x| &x[0] + &x[1],
+        &x[0] - &x[1],
+        &x[0] * &x[1],
+        &x[0] / x[1].exp()?,
+        x[0].minimum(&x[1]),
+        x[0].maximum(&x[1]),
+        x[0].exp()?.pow(&x[1]),
+        x[0].lt(&x[1])?.where_cond(&x[0], &x[1].sqr()?),
+        x[0].ge(&x[1])?.ne(&x[0].eq(&x[1])?),
+    );
+    like_candle!(
+        coverage,
+        samples(&[&[4, 1, 3], &[5, 1]]),
+        |x| x[0].broadcast_add(&x[1]),
+        x[1].broadcast_sub(&x[0]),
+        x[0].broadcast_mul(&x[1]),
+        x[0].broadcast_div(&x[1].exp()?),
+        x[0].broadcast_maximum(&x[1]),
+        x[0].broadcast_lt(&x[1]),
+    );
+    like_candle!(
+        coverage,
+        [ids(&[5, 3], 9), ids(&[3, 5], 4)],
+        |x| (&x[0] * x[1].t()?)? - &x[0],
+        &x[0] / (x[1].t()? + 1.)?,
+        x[0].sum(0),
+        x[0].max(1)
+    );
+    for dtype in [DType::F32, DType::BF16] {
+        let narrow: Vec<_> =
+            samples(&[&[5, 3], &[3]]).iter().map(|x| x.to_dtype(dtype).unwrap()).collect();
+        like_candle!(
+            coverage,
+            narrow,
+            |x| x[0].broadcast_mul(&x[1])?.tanh()?.mean(0),
+            x[0].to_dtype(DType::F64)?.sum(1)
+        );
+    }
+    let x = sample(&[5, 3], 1);
+    let expected = shardtensor::candle_nn::ops::sigmoid(&x).unwrap();
+    coverage.check_against("sigmoid", &[x], |x| x[0].sigmoid(), expected);
+}
+
+fn reductions(coverage: &mut Coverage) {
+    like_candle!(
+        coverage,
+        samples(&[&[5, 3, 4]]),
+        |x| x[0].sum(0),
+        x[0].sum_keepdim((0, 2)),
+        x[0].sum_all(),
+        x[0].mean((1, 2)),
+        x[0].mean_keepdim(D::Minus1),
+        x[0].mean_all(),
+        x[0].var(0),
+        x[0].var_keepdim(2),
+        x[0].min(1),
+        x[0].max_keepdim(0),
+        x[0].max_all(),
+        x[0].argmin(0),
+        x[0].argmax_keepdim(2),
+        x[0].cumsum(0),
+        x[0].cumsum(2),
+        x[0].log_sum_exp((0, 1)),
+        x[0].norm(),
+    );
+    use shardtensor::candle_nn::ops;
+    let x = samples(&[&[5, 3, 4], &[4], &[4]]);
+    coverage.check_against(
+        "softmax 0",
+        &x[..1],
+        |x| x[0].softmax(0),
+        ops::softmax(&x[0], 0).unwrap(),
+    );
+    coverage.check_against(
+        "softmax 2",
+        &x[..1],
+        |x| x[0].softmax(2),
+        ops::softmax(&x[0], 2).unwrap(),
+    );
+    coverage.check_against(
+        "log_softmax",
+        &x[..1],
+        |x| x[0].log_softmax(2),
+        ops::log_softmax(&x[0], 2).unwrap(),
+    );
+    let expected = ops::layer_norm_slow(&x[0], &x[1], &x[2], 0.25).unwrap();
+    coverage.check_against("layer_norm", &x, |x| x[0].layer_norm(&x[1], &x[2], 0.25), expected);
+    coverage.check_against(
+        "rms_norm",
+        &x[..2],
+        |x| x[0].rms_norm(&x[1], 0.25),
+        ops::rms_norm_slow(&x[0], &x[1], 0.25).unwrap(),
+    );
+}
+
+fn contractions(coverage: &mut Coverage) {
+    like_candle!(
+        coverage,
+        samples(&[&[5, 3], &[3, 4]]),
+        |x| x[0].matmul(&x[1]),
+        x[1].t()?.matmul(&x[0].t()?)
+    );
+    like_candle!(coverage, samples(&[&[2, 5, 3], &[2, 3, 4]]), |x| x[0].matmul(&x[1]));
+    like_candle!(
+        coverage,
+        samples(&[&[2, 1, 5, 3], &[4, 3, 2], &[3, 2]]),
+        |x| x[0].broadcast_matmul(&x[1]),
+        x[0].broadcast_matmul(&x[2])
+    );
+    // Long enough for threads to divide the rows, and in backward the contracted dim.
+    like_candle!(coverage, samples(&[&[2100, 64], &[64, 64]]), |x| x[0]
+        .matmul(&x[1])?
+        .mean(1)?
+        .narrow(0, 2000, 100));
+    let x = samples(&[&[2, 5, 3], &[4, 3], &[4]]);
+    let expected = x[0].broadcast_matmul(&x[1].t().unwrap()).unwrap().broadcast_add(&x[2]).unwrap();
+    coverage.check_against("linear", &x, |x| x[0].linear(&x[1], Some(&x[2])), expected);
+}
+
+fn views(coverage: &mut Coverage) {
+    like_candle!(
+        coverage,
+        samples(&[&[6, 1, 4, 3]]),
+        |x| x[0].reshape((4, 18)),
+        x[0].reshape((2, 3, 2, (), 1)),
+        x[0].reshape((9, 8)),
+        x[0].flatten_all(),
+        x[0].flatten_from(2),
+        x[0].flatten_to(2),
+        x[0].flatten(1, 2),
+        x[0].squeeze(1),
+        x[0].unsqueeze(0)?.unsqueeze(3),
+        x[0].transpose(0, 3),
+        x[0].permute((2, 0, 3, 1))?.contiguous(),
+        x[0].broadcast_as((2, 6, 5, 4, 3)),
+        x[0].narrow(0, 1, 4),
+        x[0].narrow(2, 3, 1),
+        x[0].chunk(4, 0)?[1].sqr(),
+        x[0].get(2),
+        x[0].get_on_dim(3, 1),
+    );
+    like_candle!(
+        coverage,
+        samples(&[&[5, 3], &[2, 3], &[5, 3]]),
+        |x| T::cat(&[&x[0], &x[1], &x[2]], 0),
+        T::cat(&[&x[0], &x[2]], 1),
+        T::stack(&[&x[0], &x[2]], 0),
+        T::stack(&[&x[0], &x[2]], 2),
+    );
+}
+
+fn indexing(coverage: &mut Coverage) {
+    let with = |mut floats: Vec<Tensor>, indices| {
+        floats.push(indices);
+        floats
+    };
+    like_candle!(
+        coverage,
+        with(samples(&[&[5, 4, 2], &[7, 4, 2], &[5, 7, 2]]), ids(&[7], 4)),
+        |x| x[0].index_select(&x[3], 0),
+        x[0].index_select(&x[3], 1),
+        x[0].index_add(&x[3], &x[1], 0),
+        x[0].index_add(&x[3], &x[2], 1),
+    );
+    like_candle!(
+        coverage,
+        with(samples(&[&[5, 4, 2], &[5, 6, 2]]), ids(&[5, 6, 2], 4)),
+        |x| x[0].gather(&x[2], 1),
+        x[1].gather(&x[2].narrow(1, 0, 3)?.contiguous()?, 0),
+        x[0].scatter_add(&x[2], &x[1], 1),
+    );
+}
+
+fn generated(coverage: &mut Coverage) {
+    let x = [sample(&[5, 3], 1)];
+    like_candle!(coverage, x, |x| x[0].zeros_like()? + x[0].ones_like()?);
+    coverage.check("rand", &x, |x| x[0].rand_like(2., 3.)? * x[0].randn_like(1., 2.)?);
+    coverage.check("dropout", &x, |x| x[0].dropout(0.4));
+    let eye = Tensor::eye(5, DType::F64, &Device::Cpu).unwrap();
+    let like = |x: &[ShardTensor]| ShardTensor::eye(5, DType::F64, x[0].mesh(), x[0].sharding());
+    coverage.check_against("eye", &[sample(&[5, 5], 1)], like, eye);
+    let steps = Tensor::arange_step(20i64, 1, -3, &Device::Cpu).unwrap();
+    let like =
+        |x: &[ShardTensor]| ShardTensor::arange_step(20i64, 1, -3, x[0].mesh(), x[0].sharding());
+    coverage.check_against("arange", &[sample(&[7], 1)], like, steps);
+}
+
+fn searches(coverage: &mut Coverage) {
+    let x = samples(&[&[12, 3], &[5, 3]]);
+    coverage.check("knn", &x, |x| Ok(x[0].knn(&x[1], 3)?.distances));
+    coverage.check("radius", &x, |x| Ok(x[0].radius(&x[1], 1.)?.distances));
+}
+
+fn empty_tensors(coverage: &mut Coverage) {
+    let x = samples(&[&[0, 3], &[3, 2]]);
+    assert_eq!(
+        values(&coverage.check("no rows", &x, |x| {
+            x[0].matmul(&x[1])?.softmax(1)?.flatten_all()?.cumsum(0)?.sum_all()
+        })),
+        [0.]
+    );
+    assert_eq!(values(&coverage.check("no terms", &x[..1], |x| x[0].t()?.matmul(&x[0]))), [0.; 9]);
+}
+
+#[test]
+fn every_registered_op_passes_the_checker() {
+    let families =
+        [pointwise, reductions, contractions, views, indexing, generated, searches, empty_tensors];
+    let run = |family: fn(&mut Coverage)| {
+        let mut coverage = Coverage::default();
+        family(&mut coverage);
+        coverage.0
+    };
+    let seen: BTreeSet<&str> = std::thread::scope(|scope| {
+        let running = families.map(|family| scope.spawn(move || run(family)));
+        running.into_iter().flat_map(|family| family.join().unwrap()).collect()
+    });
+    let registered = dispatch::ops().unwrap().into_iter().map(|op| op.name);
+    let missed: Vec<_> =
+        registered.filter(|name| !name.starts_with("test_") && !seen.contains(name)).collect();
+    assert!(missed.is_empty(), "the checker never ran {missed:?}");
+}
+
+#[test]
+fn the_table_of_ops_is_current() {
+    const MARK: &str = "| op | handlers, by falling priority |\n|---|---|\n";
+    let row = |op: dispatch::OpInfo| {
+        format!(
+            "| `{}` | {} |\n",
+            op.name,
+            op.handlers
+                .iter()
+                .map(|handler| handler.name)
+                .filter(|name| !name.starts_with("test_"))
+                .collect::<Vec<_>>()
+                .join(", ")
+        )
+    };
+    let table: String = dispatch::ops()
+        .unwrap()
+        .into_iter()
+        .filter(|op| !op.name.starts_with("test_"))
+        .map(row)
+        .collect();
+    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/ops.md");
+    let page = std::fs::read_to_string(path).unwrap();
+    let current = format!("{}{MARK}{table}", page.split(MARK).next().unwrap());
+    if std::env::var_os("SHARDTENSOR_UPDATE_DOCS").is_some() {
+        std::fs::write(path, &current).unwrap();
+    }
+    assert_eq!(page, current, "run this test once with SHARDTENSOR_UPDATE_DOCS=1");
+}
