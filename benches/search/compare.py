@@ -69,7 +69,7 @@ class Bench:
     def file(self, name: str) -> str:
         path = Path(self.options.work, f"{name}.npy")
         if not path.exists():
-            np.save(path, generate(name))
+            np.save(path, np.ascontiguousarray(generate(name)))
         return str(path)
 
     def best(self, command: list[str], runs: int) -> Any:
