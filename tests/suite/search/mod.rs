@@ -3,5 +3,6 @@
 mod bisection;
 mod brute;
 mod cases;
+mod gradients;
 mod properties;
 mod traffic;

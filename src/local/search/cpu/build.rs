@@ -2,10 +2,11 @@
 
 use smallvec::{SmallVec, smallvec};
 
-use super::memory::{prefetch, with_capacity};
+use super::memory::prefetch;
 use super::metric::Metric;
 use super::simd::{Real, Row};
 use super::{LEAF, NONE};
+use crate::local::memory::prefer_huge_pages;
 
 /// Smaller subtrees are not worth a task.
 const PARALLEL: usize = 8192;
@@ -30,7 +31,8 @@ struct Item<T, const N: usize> {
 }
 
 fn order_items<T: Real, const N: usize>(points: &[T], metric: Metric<T>) -> Vec<u32> {
-    let mut items = with_capacity(points.len() / metric.columns());
+    let mut items = Vec::with_capacity(points.len() / metric.columns());
+    prefer_huge_pages(items.spare_capacity_mut());
     for (point, row) in points.chunks_exact(if N == 1 { metric.columns() } else { N }).zip(0..) {
         if point.iter().all(|x| x.is_finite()) {
             items.push(Item::<T, N> { values: std::array::from_fn(|axis| point[axis]), row });

@@ -7,33 +7,14 @@ use rayon::prelude::*;
 
 use super::LEAF;
 use super::lists::{Layout, List, Slices};
+use crate::local::memory::prefer_huge_pages;
 
-/// Zeros, on huge pages where the system has them.
+/// Zeros that cost nothing until they are written. That happens in no order, so with small pages
+/// the faults and TLB misses would cost as much as the search.
 pub fn zeroed<T: Zeroable>(len: usize) -> Option<Vec<T>> {
-    bytemuck::allocation::try_zeroed_vec(len).ok().map(on_huge_pages)
-}
-
-/// An empty vector, on huge pages where the system has them.
-pub fn with_capacity<T>(capacity: usize) -> Vec<T> {
-    on_huge_pages(Vec::with_capacity(capacity))
-}
-
-/// Results are written in no order, and with small pages the faults and TLB misses would cost as
-/// much as the search.
-fn on_huge_pages<T>(values: Vec<T>) -> Vec<T> {
-    #[cfg(target_os = "linux")]
-    {
-        const HUGE: usize = 2 << 20;
-        let start = values.as_ptr();
-        let end = start.wrapping_add(values.capacity());
-        let (first, last) = (start.addr().next_multiple_of(HUGE), end.addr() / HUGE * HUGE);
-        if first < last {
-            let pages = start.with_addr(first).cast_mut().cast();
-            // SAFETY: the pages lie inside `values`, and this advice does not change their content.
-            unsafe { libc::madvise(pages, last - first, libc::MADV_HUGEPAGE) };
-        }
-    }
-    values
+    let mut values = bytemuck::allocation::try_zeroed_vec(len).ok()?;
+    prefer_huge_pages(&mut values);
+    Some(values)
 }
 
 /// A name for this machine, and the bytes that Linux could still give, within a container's limit.
