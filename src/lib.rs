@@ -30,5 +30,5 @@ pub use inventory as __inventory;
 pub use local::device::DeviceKind;
 pub use ops::search;
 pub use sharding::{Placement, ReduceOp, Sharding, Split};
-pub use tensor::{Route, ShardTensor, Spec};
+pub use tensor::{Route, RowStore, ShardTensor, Spec};
 pub use world::{Launcher, Mesh, World, exit_code, launch};

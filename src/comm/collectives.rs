@@ -15,6 +15,10 @@ use crate::error::{Error, Result};
 use crate::local::host::{self, byte_len};
 use crate::local::rows::{id_tensor, tensor_ids};
 
+/// Up to this many ranks, the shapes of all parts of an all-to-all ride along with its header.
+/// That saves a round, but their number is the square of the ranks'.
+const FEW: usize = 16;
+
 impl Communicator {
     /// Gives every rank the root's tensor. The others pass `None`, or anything.
     pub fn broadcast(&self, tensor: Option<&Tensor>, root: usize) -> Result<Tensor> {
@@ -92,17 +96,40 @@ impl Communicator {
         if parts.iter().any(|part| part.rank() != dims) {
             return Err(self.fail("all_to_all", "the parts differ in their number of dims".into()));
         }
-        let details = format_args!("of all_to_all of {dtype:?} in {dims} dims");
-        let bytes = (self.size() - 1) * dims * size_of::<i64>();
-        let shapes: Vec<Shape> =
-            self.collective(Kind::Header, details, bytes, |line, header| {
-                let mine = parts.iter().map(|part| id_tensor(part.dims(), self.device()));
-                let mine = mine.collect::<Result<Vec<_>>>()?;
-                let theirs =
-                    self.exchange(line, &header, &mine, &vec![dims.into(); self.size()])?;
-                theirs.iter().map(|dims| Ok(tensor_ids(dims)?.into())).collect()
-            })?;
-        self.all_to_all_into(&parts, &shapes)
+        self.endpoint.call("all_to_all", |line| {
+            line.traffic().count(Kind::AllToAll, self.bytes_to_others(&parts));
+            let call = format_args!("all_to_all of {dtype:?} in {dims} dims");
+            let header = Header::next(line, &self.group, call);
+            let shapes = self.trade_shapes(line, &header, &parts)?;
+            self.exchange(line, &header, &parts, &shapes)
+        })
+    }
+
+    /// Compares the headers of an all-to-all, and gives the shape of the part from each rank.
+    fn trade_shapes(
+        &self,
+        line: &mut Line,
+        header: &Header,
+        parts: &[Tensor],
+    ) -> Result<Vec<Shape>> {
+        if self.size() <= FEW {
+            let mine: Vec<&[usize]> = parts.iter().map(Tensor::dims).collect();
+            let note = postcard::to_stdvec(&mine).map_err(Error::other)?;
+            let for_me = |note: Vec<u8>| {
+                let mut all: Vec<Vec<usize>> = postcard::from_bytes(&note).map_err(Error::other)?;
+                Ok(all.swap_remove(self.rank()).into())
+            };
+            return header.agree(line, &self.group, Some(note))?.into_iter().map(for_me).collect();
+        }
+        if line.settings.checks {
+            header.agree(line, &self.group, None)?;
+        }
+        let dims = parts[0].rank();
+        line.traffic().count(Kind::Header, (self.size() - 1) * dims * size_of::<i64>());
+        let mine = parts.iter().map(|part| id_tensor(part.dims(), self.device()));
+        let mine = mine.collect::<Result<Vec<_>>>()?;
+        let theirs = self.exchange(line, header, &mine, &vec![dims.into(); self.size()])?;
+        theirs.iter().map(|dims| Ok(tensor_ids(dims)?.into())).collect()
     }
 
     pub(crate) fn all_to_all_into(

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::Error;
 
-/// One rank's wait for a letter from another.
+/// One rank's wait for a letter from another, or for a lock that another holds.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Wait {
     pub rank: usize,
@@ -15,6 +15,8 @@ pub(crate) struct Wait {
     pub awaited: usize,
     /// How many letters it has had from the awaited rank.
     pub received: u64,
+    /// The token of the lock.
+    pub lock: Option<i64>,
 }
 
 /// A chain of waits, each for the rank of the next.
@@ -31,9 +33,15 @@ impl Probe {
     }
 
     /// Adds the wait of the rank that got the probe, which has posted `sent` letters to its sender.
-    /// Gives nothing if one of them is still on its way, as it may end the sender's wait.
-    pub fn extend(mut self, wait: Wait, sent: u64) -> Result<Option<Self>, Error> {
-        if self.0.last().is_some_and(|last| last.received != sent) {
+    /// Gives nothing if one of them is still on its way, as it may end the sender's wait, or
+    /// if the sender waits for a lock that this rank no longer `holds`.
+    pub fn extend(
+        mut self,
+        wait: Wait,
+        sent: u64,
+        holds: impl Fn(i64) -> bool,
+    ) -> Result<Option<Self>, Error> {
+        if !self.0.last().is_some_and(|last| last.lock.map_or(last.received == sent, holds)) {
             return Ok(None);
         }
         let Some(start) = self.0.iter().position(|earlier| earlier.rank == wait.rank) else {

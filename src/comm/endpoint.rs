@@ -13,6 +13,7 @@ use super::letter::{Channel, Failure, Letter, Mail};
 use super::scope::Scope;
 use super::traffic::{Kind, Traffic};
 use super::transport::Transport;
+use super::window::Ledger;
 use crate::error::{Error, Result};
 use crate::local::device::DeviceKind;
 
@@ -49,6 +50,7 @@ struct State {
     sequences: HashMap<u64, u64>,
     waits: u64,
     traffic: Traffic,
+    ledger: Ledger,
 }
 
 /// The correspondence with one rank, without probes.
@@ -64,6 +66,21 @@ pub(super) struct Line<'a> {
     pub transport: &'a dyn Transport,
     pub settings: Settings,
     state: MutexGuard<'a, State>,
+}
+
+/// A wait in progress.
+pub(super) struct Vigil<'a> {
+    call: &'a str,
+    start: Instant,
+    next_probe: Duration,
+    /// The rank on which, by the probes, it hangs in the end.
+    culprit: Option<usize>,
+}
+
+impl Vigil<'_> {
+    pub fn waited(&self) -> Duration {
+        self.start.elapsed()
+    }
 }
 
 impl Endpoint {
@@ -118,12 +135,17 @@ impl Endpoint {
         line.check()?;
         late.into_iter().try_for_each(|mail| line.file(mail))?;
         for mail in line.state.peers.values().flat_map(|peer| &peer.inbox) {
-            if let Letter::Parcel(Channel::Tagged { tag, .. }) = mail.letter {
-                let (from, to) = (mail.from, self.transport.rank());
-                let reason =
-                    format!("rank {to} never received what rank {from} sent with tag {tag}");
-                return Err(Error::Diverged { reason });
-            }
+            let how = match mail.letter {
+                Letter::Parcel(Channel::Tagged { tag, .. }) => format!("with tag {tag}"),
+                Letter::Note { .. } | Letter::Parcel(Channel::Link(_)) => {
+                    "between meshes: a `recv_from`, or the `backward` of a token, is missing"
+                        .to_owned()
+                }
+                _ => continue,
+            };
+            let (from, to) = (mail.from, self.transport.rank());
+            let reason = format!("rank {to} never received what rank {from} sent {how}");
+            return Err(Error::Diverged { reason });
         }
         Ok(())
     }
@@ -136,6 +158,10 @@ impl Endpoint {
 impl Line<'_> {
     pub fn traffic(&mut self) -> &mut Traffic {
         &mut self.state.traffic
+    }
+
+    pub fn ledger(&mut self) -> &mut Ledger {
+        &mut self.state.ledger
     }
 
     /// The number of a group's next collective.
@@ -157,51 +183,69 @@ impl Line<'_> {
         from: usize,
         wanted: impl Fn(&Letter) -> bool,
     ) -> Result<Mail> {
-        self.state.waits += 1;
-        let (start, timeout) = (Instant::now(), self.settings.timeout);
-        let mut next_probe = FIRST_PROBE.min(timeout / 2);
-        let mut culprit = from;
+        let mut vigil = self.begin_wait(call);
         loop {
             let inbox = &mut self.peer(from).inbox;
             let found = inbox.iter().position(|mail| wanted(&mail.letter));
             if let Some(mail) = found.and_then(|index| inbox.remove(index)) {
                 return Ok(mail);
             }
-            let waited = start.elapsed();
-            if waited >= timeout {
-                let (op, seconds) = (call.to_owned(), timeout.as_secs_f64());
-                return Err(Error::Timeout { op, rank: culprit, seconds });
-            }
-            if waited >= next_probe {
-                next_probe = waited + waited.min(LONGEST_PAUSE).min(timeout / 8);
-                let probe = Probe::new(self.my_wait(call, from));
-                self.transport.post(from, Letter::Probe(probe), vec![])?;
-            }
-            let Some(mail) = self.transport.collect(next_probe.min(timeout) - waited)? else {
-                continue;
-            };
-            match mail.letter {
-                Letter::Probe(probe) => {
-                    let wait = self.my_wait(call, from);
-                    if let Some(probe) = probe.extend(wait, self.peer(mail.from).sent)? {
-                        let blame = Letter::Blame { wait: probe.origin().number, rank: from };
-                        self.transport.post(probe.origin().rank, blame, vec![])?;
-                        self.transport.post(from, Letter::Probe(probe), vec![])?;
-                    }
-                }
-                Letter::Blame { wait, rank } if wait == self.state.waits => culprit = rank,
-                _ => self.file(mail)?,
-            }
+            self.listen(&mut vigil, from, None, Duration::MAX)?;
         }
     }
 
-    fn my_wait(&mut self, call: &str, awaited: usize) -> Wait {
+    pub fn begin_wait<'a>(&mut self, call: &'a str) -> Vigil<'a> {
+        self.state.waits += 1;
+        let next_probe = FIRST_PROBE.min(self.settings.timeout / 2);
+        Vigil { call, start: Instant::now(), next_probe, culprit: None }
+    }
+
+    /// One round of a wait for a rank, or for the `lock` that it holds: probes if it is time to,
+    /// and deals with the next letter if one comes within `patience`.
+    pub fn listen(
+        &mut self,
+        vigil: &mut Vigil,
+        from: usize,
+        lock: Option<i64>,
+        patience: Duration,
+    ) -> Result<()> {
+        let (call, waited, timeout) = (vigil.call, vigil.waited(), self.settings.timeout);
+        if waited >= timeout {
+            let (op, seconds) = (call.to_owned(), timeout.as_secs_f64());
+            return Err(Error::Timeout { op, rank: vigil.culprit.unwrap_or(from), seconds });
+        }
+        if waited >= vigil.next_probe {
+            vigil.next_probe = waited + waited.min(LONGEST_PAUSE).min(timeout / 8);
+            let probe = Probe::new(self.my_wait(call, from, lock));
+            self.transport.post(from, Letter::Probe(probe), vec![])?;
+        }
+        let patience = patience.min(vigil.next_probe.min(timeout) - waited);
+        let Some(mail) = self.transport.collect(patience)? else { return Ok(()) };
+        match mail.letter {
+            Letter::Probe(probe) => {
+                let (wait, sent) = (self.my_wait(call, from, lock), self.peer(mail.from).sent);
+                if let Some(probe) =
+                    probe.extend(wait, sent, |token| self.state.ledger.holds(token))?
+                {
+                    let blame = Letter::Blame { wait: probe.origin().number, rank: from };
+                    self.transport.post(probe.origin().rank, blame, vec![])?;
+                    self.transport.post(from, Letter::Probe(probe), vec![])?;
+                }
+            }
+            Letter::Blame { wait, rank } if wait == self.state.waits => vigil.culprit = Some(rank),
+            _ => self.file(mail)?,
+        }
+        Ok(())
+    }
+
+    fn my_wait(&mut self, call: &str, awaited: usize, lock: Option<i64>) -> Wait {
         Wait {
             rank: self.transport.rank(),
             number: self.state.waits,
             call: call.to_owned(),
             awaited,
             received: self.peer(awaited).received,
+            lock,
         }
     }
 

@@ -16,6 +16,8 @@ pub(crate) enum Letter {
     Agreed(Vec<Vec<u8>>),
     /// Tensors come with this letter.
     Parcel(Channel),
+    /// Says what is about to come from another mesh.
+    Note { link: u64, note: Vec<u8> },
     /// Asks a waiting rank whom it waits for.
     Probe(Probe),
     /// The receiver's wait of this number hangs, in the end, on that rank.
@@ -29,6 +31,7 @@ pub(crate) enum Letter {
 pub(crate) enum Channel {
     Tagged { group: u64, tag: u32 },
     Collective { group: u64, sequence: u64 },
+    Link(u64),
 }
 
 /// The first error of a job.

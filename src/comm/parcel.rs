@@ -70,10 +70,13 @@ impl Communicator {
     /// is an error at the end of the job.
     pub fn send(&self, tensor: &Tensor, to: usize, tag: u32) -> Result<()> {
         self.check_rank("send", to)?;
+        self.send_on(Channel::Tagged { group: self.id(), tag }, tensor, to)
+    }
+
+    pub(super) fn send_on(&self, channel: Channel, tensor: &Tensor, to: usize) -> Result<()> {
         let tensor = self.pack("send", tensor)?;
         self.endpoint.call("send", |line| {
             line.traffic().count(Kind::Send, if to == self.rank() { 0 } else { byte_len(&tensor) });
-            let channel = Channel::Tagged { group: self.id(), tag };
             line.post(self.group.ranks[to], Letter::Parcel(channel), vec![tensor])
         })
     }
@@ -135,7 +138,7 @@ impl Communicator {
         Ok(Pending { comm: self.clone(), header: header.clone(), sources })
     }
 
-    fn take(
+    pub(super) fn take(
         &self,
         line: &mut Line,
         call: &str,

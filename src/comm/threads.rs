@@ -8,7 +8,8 @@ use candle_core::Tensor;
 use parking_lot::Mutex;
 
 use super::letter::{Failure, Letter, Mail};
-use super::transport::Transport;
+use super::transport::{Group, Transport};
+use super::window::{Extent, Heap, Memory};
 use crate::error::Result;
 
 /// How long a rank looks for mail before it sleeps, which costs about as much.
@@ -18,6 +19,7 @@ pub(crate) struct Threads {
     rank: usize,
     mailboxes: Arc<[Sender<Mail>]>,
     mine: Mutex<Receiver<Mail>>,
+    heap: Arc<Heap>,
 }
 
 impl Threads {
@@ -25,8 +27,13 @@ impl Threads {
     pub fn connect(size: usize) -> Vec<Self> {
         let (senders, receivers): (Vec<_>, Vec<_>) = (0..size).map(|_| channel()).unzip();
         let mailboxes: Arc<[_]> = senders.into();
-        let end =
-            |(rank, mine)| Self { rank, mailboxes: mailboxes.clone(), mine: Mutex::new(mine) };
+        let heap = Arc::<Heap>::default();
+        let end = |(rank, mine)| Self {
+            rank,
+            mailboxes: mailboxes.clone(),
+            mine: Mutex::new(mine),
+            heap: heap.clone(),
+        };
         receivers.into_iter().enumerate().map(end).collect()
     }
 }
@@ -63,6 +70,10 @@ impl Transport for Threads {
             std::thread::yield_now();
         }
         Ok(mine.recv_timeout(patience).ok())
+    }
+
+    fn expose(&self, group: &Group, id: u64, extents: &[Extent]) -> Result<Arc<dyn Memory>> {
+        Ok(self.heap.expose(id, group.ranks.len(), extents))
     }
 
     fn close(&self, _failure: Option<&Failure>) -> Result<Vec<Mail>> {

@@ -18,6 +18,11 @@ pub enum Kind {
     AllToAll,
     RingShift,
     Send,
+    /// Reads of a window. The reader counts them, as it does all one-sided transfers.
+    Get,
+    Put,
+    /// `accumulate` and `fetch_add` on a window.
+    Accumulate,
     /// What ranks exchange to agree on a call: its description, shapes and other small facts.
     /// It is not payload.
     Header,
@@ -39,6 +44,9 @@ impl Kind {
             Self::AllToAll => "all_to_all",
             Self::RingShift => "ring_shift",
             Self::Send => "send",
+            Self::Get => "get",
+            Self::Put => "put",
+            Self::Accumulate => "accumulate",
             Self::Header => "header",
         }
     }

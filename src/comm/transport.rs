@@ -1,10 +1,12 @@
 //! What carries letters and tensors between the ranks of a world.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use candle_core::{DType, Shape, Tensor};
 
 use super::letter::{Failure, Letter, Mail};
+use super::window::{Extent, Memory};
 use crate::error::Result;
 use crate::fingerprint::fingerprint;
 use crate::sharding::ReduceOp;
@@ -29,6 +31,9 @@ pub(crate) trait Transport: Send + Sync {
     fn offload(&self, _group: &Group, _dtype: DType, _plan: Plan) -> Result<Option<Vec<Tensor>>> {
         Ok(None)
     }
+
+    /// Makes the buffers of a window, whose `id` is new in the job. A collective.
+    fn expose(&self, group: &Group, id: u64, extents: &[Extent]) -> Result<Arc<dyn Memory>>;
 
     /// Ends the job, and gives the mail that was never collected.
     fn close(&self, failure: Option<&Failure>) -> Result<Vec<Mail>>;

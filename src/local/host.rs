@@ -39,6 +39,7 @@ macro_rules! with_vector {
         }
     };
 }
+pub(super) use with_vector;
 
 /// The elements of a contiguous CPU tensor.
 pub(crate) struct View<'a, T> {

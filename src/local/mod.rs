@@ -17,3 +17,4 @@ pub(crate) mod rows;
 pub(crate) mod rowwise;
 pub(crate) mod search;
 pub(crate) mod unary;
+pub(crate) mod vacant;

@@ -11,10 +11,10 @@ use crate::comm::Communicator;
 use crate::error::Result;
 use crate::local::host;
 use crate::local::rows::{Rows, join};
-use crate::sharding::{grid, overlap};
+use crate::sharding::{Sharding, grid, overlap};
 
 /// A range of every dim.
-type Block = Vec<Range<usize>>;
+pub(super) type Block = Vec<Range<usize>>;
 
 /// This rank's share under `to`, from its share under `from`.
 ///
@@ -28,7 +28,8 @@ pub(super) fn move_blocks(
 ) -> Result<Tensor> {
     let (sources, targets) = (coordinates(comm, from), coordinates(comm, to));
     let (me, nothing) = (comm.rank(), host::zeros(0, share.dtype(), share.device())?);
-    let (held, wanted) = (block(from, &sources[me]), block(to, &targets[me]));
+    let at = |spec: &Spec, coordinate: &[usize]| block(spec.dims(), spec.sharding(), coordinate);
+    let (held, wanted) = (at(from, &sources[me]), at(to, &targets[me]));
     let mut parts = vec![nothing; comm.size()];
     let mut shapes = vec![Shape::from(0); comm.size()];
     // Of all replicas, a rank trades with those that are in its own place on the replicated axes.
@@ -37,26 +38,36 @@ pub(super) fn move_blocks(
         (0..sources[me].len()).filter(unsplit).all(|axis| sources[*peer][axis] == sources[me][axis])
     };
     for peer in (0..comm.size()).filter(trades) {
-        let mut theirs = block(to, &targets[peer]).into_iter().zip(&held).enumerate();
-        parts[peer] = theirs.try_fold(share.clone(), |part, (dim, (theirs, held))| {
-            Rows::Range(overlap(&theirs, held)).select(&part, dim)
-        })?;
-        let lens = block(from, &sources[peer])
-            .into_iter()
-            .zip(&wanted)
-            .map(|(theirs, wanted)| overlap(&theirs, wanted).len());
-        shapes[peer] = lens.collect::<Vec<_>>().into();
+        parts[peer] = cut(share, &held, &at(to, &targets[peer]))?;
+        shapes[peer] = meeting(&at(from, &sources[peer]), &wanted);
     }
     let received = comm.all_to_all_into(&parts, &shapes)?;
     if to.local_shape().elem_count() == 0 {
         return host::zeros(to.local_shape(), share.dtype(), share.device());
     }
-    let mut pieces: Vec<_> = sources
+    let pieces = sources
         .iter()
         .map(Vec::as_slice)
         .zip(received)
         .filter(|(_, piece)| piece.elem_count() > 0)
         .collect();
+    join_blocks(from.sharding(), pieces)
+}
+
+/// The part of a share, which is the block `held`, that lies in another block.
+pub(super) fn cut(share: &Tensor, held: &Block, wanted: &Block) -> Result<Tensor> {
+    wanted.iter().zip(held).enumerate().try_fold(share.clone(), |part, (dim, (wanted, held))| {
+        Rows::Range(overlap(wanted, held)).select(&part, dim)
+    })
+}
+
+/// The shape of what two blocks have in common.
+pub(super) fn meeting(one: &Block, other: &Block) -> Shape {
+    one.iter().zip(other).map(|(one, other)| overlap(one, other).len()).collect::<Vec<_>>().into()
+}
+
+/// Joins one or more pieces, each cut from the share at a coordinate under the sharding `from`.
+pub(super) fn join_blocks(from: &Sharding, mut pieces: Vec<(&[usize], Tensor)>) -> Result<Tensor> {
     pieces.sort_by_key(|&(coordinate, _)| coordinate);
     // The pieces form a grid, which is joined from its fastest axis to its slowest.
     for (axis, along) in from.axes().iter().enumerate().rev() {
@@ -76,9 +87,9 @@ fn coordinates(comm: &Communicator, spec: &Spec) -> Vec<Vec<usize>> {
     comm.members().iter().map(|rank| grid::coordinate(cells[rank], spec.mesh().shape())).collect()
 }
 
-fn block(spec: &Spec, coordinate: &[usize]) -> Block {
-    let mut block: Block = spec.dims().iter().map(|&len| 0..len).collect();
-    for (along, &part) in spec.axes().iter().zip(coordinate) {
+pub(super) fn block(dims: &[usize], sharding: &Sharding, coordinate: &[usize]) -> Block {
+    let mut block: Block = dims.iter().map(|&len| 0..len).collect();
+    for (along, &part) in sharding.axes().iter().zip(coordinate) {
         if let Some((dim, split)) = along.sharded() {
             block[dim] = split.span(part);
         }

@@ -68,12 +68,23 @@ impl Split {
 
     /// The position of each of some ids, which are in range. Communicates if the split is scattered.
     pub(crate) fn positions(&self, comm: &Communicator, ids: &[usize]) -> Result<Vec<usize>> {
-        let Some((scatter, block)) = self.scatter() else { return Ok(ids.to_vec()) };
-        let pages = Self::even(self.len() / block, comm.size());
+        let Some((scatter, _)) = self.scatter() else { return Ok(ids.to_vec()) };
+        self.look_up(ids, |pages, entries| {
+            let mut questions = exchange_ids(comm, &pages.local_rows(entries))?;
+            questions.iter_mut().flatten().for_each(|entry| *entry = scatter.directory[*entry]);
+            Ok(exchange_ids(comm, &questions)?.concat())
+        })
+    }
+
+    /// The same, where `read` gets ascending entries of a directory that is split into these pages.
+    pub(super) fn look_up(
+        &self,
+        ids: &[usize],
+        read: impl FnOnce(&Self, &[usize]) -> Result<Vec<usize>>,
+    ) -> Result<Vec<usize>> {
+        let Some((_, block)) = self.scatter() else { return Ok(ids.to_vec()) };
         let (entries, places) = distinct(&ids.iter().map(|id| id / block).collect::<Vec<_>>());
-        let mut questions = exchange_ids(comm, &pages.local_rows(&entries))?;
-        questions.iter_mut().flatten().for_each(|entry| *entry = scatter.directory[*entry]);
-        let answers = exchange_ids(comm, &questions)?.concat();
+        let answers = read(&Self::even(self.len() / block, self.parts()), &entries)?;
         Ok(ids.iter().zip(places).map(|(id, place)| answers[place] * block + id % block).collect())
     }
 

@@ -206,3 +206,15 @@ fn threads_hand_tensors_over_without_copying() {
         Ok(())
     });
 }
+
+#[test]
+fn many_ranks_trade_the_shapes_of_an_all_to_all() {
+    on_ranks(&[17], |world| {
+        let part = |from: usize, to: usize| counting(from, &[(from + 2 * to) % 4, 2]);
+        let parts: Vec<_> = (0..world.size()).map(|to| part(world.rank(), to)).collect();
+        for (from, got) in world.comm().all_to_all(&parts)?.iter().enumerate() {
+            assert_same(got, &part(from, world.rank()));
+        }
+        Ok(())
+    });
+}

@@ -23,6 +23,13 @@ fn sub_meshes_work_under_mpi() {
 }
 
 #[test]
+fn windows_and_pipelines_work_under_mpi() {
+    let mpich5 = ["libmpi_abi.so.1", "libmpi.so.12"].into_iter().filter_map(mpi::mpich5);
+    mpi::installed().iter().for_each(|mpi| mpi.run_tests(4, &["windows::", "pipelines::"]));
+    mpich5.for_each(|mpi| mpi.run_tests(2, &["windows::", "pipelines::"]));
+}
+
+#[test]
 fn the_suite_passes_under_mpich_5_and_its_standard_abi() {
     for mpi in ["libmpi_abi.so.1", "libmpi.so.12"].into_iter().filter_map(mpi::mpich5) {
         mpi.run_tests(2, PORTABLE);
@@ -60,6 +67,11 @@ fn messages_over_2_gib_arrive() {
         }
         check(&comm.broadcast(Some(&mine), 0)?)?;
         check(&comm.all_gather(&mine)?[0])?;
+        let window = comm.publish(0, &[(&world.rank().to_string(), &mine)])?;
+        if !sender {
+            check(&window.get("0", ..)?)?;
+        }
+        window.close()?;
         let term = if sender { mine } else { Tensor::zeros(LEN, DType::I64, world.device())? };
         check(&comm.all_reduce(&term, ReduceOp::Sum)?)
     });

@@ -12,7 +12,7 @@ use crate::error::{Error, Result};
 
 const _: () = assert!(cfg!(target_endian = "little") && size_of::<usize>() == 8);
 
-/// A communicator, group, datatype, op, request or error handler.
+/// A communicator, group, datatype, op, request, window, info or error handler.
 #[derive(Clone, Copy, Default, PartialEq)]
 #[repr(transparent)]
 pub(super) struct Handle(pub usize);
@@ -70,6 +70,7 @@ functions! {
     MPI_Comm_set_errhandler(comm: Handle, handler: Handle);
     MPI_Comm_group(comm: Handle, group: *mut Handle);
     MPI_Comm_create_group(comm: Handle, group: Handle, tag: c_int, new: *mut Handle);
+    MPI_Comm_split_type(comm: Handle, kind: c_int, key: c_int, info: Handle, new: *mut Handle);
     MPI_Group_incl(group: Handle, len: c_int, ranks: *const c_int, new: *mut Handle);
     MPI_Group_free(group: *mut Handle);
     MPI_Type_create_hindexed(len: c_int, lens: *const c_int, starts: *const isize, old: Handle, new: *mut Handle);
@@ -87,6 +88,14 @@ functions! {
     MPI_Reduce_scatter(terms: In, total: Out, lens: *const c_int, datatype: Handle, op: Handle, comm: Handle);
     MPI_Allgatherv(mine: In, len: c_int, sent: Handle, all: Out, lens: *const c_int, starts: *const c_int, received: Handle, comm: Handle);
     MPI_Alltoallw(sends: In, send_lens: *const c_int, send_starts: *const c_int, send_types: In, recvs: Out, recv_lens: *const c_int, recv_starts: *const c_int, recv_types: In, comm: Handle);
+    MPI_Win_allocate(size: isize, unit: c_int, info: Handle, comm: Handle, base: *mut Out, window: *mut Handle);
+    MPI_Win_free(window: *mut Handle);
+    MPI_Win_lock_all(mode: c_int, window: Handle);
+    MPI_Win_unlock_all(window: Handle);
+    MPI_Win_flush(owner: c_int, window: Handle);
+    MPI_Rget(data: Out, len: c_int, datatype: Handle, owner: c_int, start: isize, their_len: c_int, their_type: Handle, window: Handle, request: *mut Handle);
+    MPI_Rput(data: In, len: c_int, datatype: Handle, owner: c_int, start: isize, their_len: c_int, their_type: Handle, window: Handle, request: *mut Handle);
+    MPI_Rget_accumulate(term: In, len: c_int, datatype: Handle, before: Out, before_len: c_int, before_type: Handle, owner: c_int, start: isize, their_len: c_int, their_type: Handle, op: Handle, window: Handle, request: *mut Handle);
 }
 
 macro_rules! constants {
@@ -118,6 +127,7 @@ macro_rules! constants {
 constants! {
     world, "MPI_COMM_WORLD": "ompi_mpi_comm_world", 0x4400_0000, 0x101;
     errors_return, "MPI_ERRORS_RETURN": "ompi_mpi_errors_return", 0x5400_0001, 0x143;
+    info_null, "MPI_INFO_NULL": "ompi_mpi_info_null", 0x1c00_0000, 0x130;
     byte, "MPI_BYTE": "ompi_mpi_byte", 0x4c00_010d, 0x247;
     i32, "MPI_INT32_T": "ompi_mpi_int32_t", 0x4c00_0439, 0x250;
     i64, "MPI_INT64_T": "ompi_mpi_int64_t", 0x4c00_083a, 0x258;
@@ -136,6 +146,10 @@ impl Abi {
 
     pub fn thread_serialized(self) -> c_int {
         if self == Self::Standard { 2048 } else { 2 }
+    }
+
+    pub fn mode_nocheck(self) -> c_int {
+        if self == Self::OpenMpi { 1 } else { 1024 }
     }
 
     /// Which `int` of a status is `MPI_SOURCE`.

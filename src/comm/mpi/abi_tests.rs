@@ -11,11 +11,16 @@ fn check(library: &str, abi: Abi, compiler: &[&str]) {
     let mut facts = vec![
         format!("MPI_ANY_SOURCE == {}", abi.any_source()),
         format!("MPI_THREAD_SERIALIZED == {}", abi.thread_serialized()),
+        format!("MPI_MODE_NOCHECK == {}", abi.mode_nocheck()),
+        "sizeof(MPI_Win) == sizeof(MPI_Datatype)".to_owned(),
         format!("offsetof(MPI_Status, MPI_SOURCE) == {} * sizeof(int)", abi.source_field()),
         format!("sizeof(MPI_Status) <= {}", size_of::<super::abi::Status>()),
         format!("sizeof(MPI_Datatype) == {}", 4 * abi.array(&[api.handles.byte; 2]).len()),
         "MPI_BOTTOM == 0 && sizeof(MPI_Aint) == 8".to_owned(),
     ];
+    if abi == Abi::OpenMpi {
+        facts.push(format!("MPI_COMM_TYPE_SHARED == {}", super::turn::SAME_MACHINE));
+    }
     for (name, handle) in api.handles.named() {
         facts.push(match abi {
             Abi::OpenMpi => {

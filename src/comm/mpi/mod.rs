@@ -8,7 +8,9 @@ mod native;
 mod post;
 mod process;
 mod region;
+mod rma;
 mod transport;
+mod turn;
 mod watchdog;
 
 pub(crate) use launcher::MpiLauncher;

@@ -10,8 +10,8 @@ use super::abi::{Api, Handle};
 use super::region::{CHUNK, Region, bytes_of};
 use crate::comm::transport::Plan;
 use crate::error::Result;
-use crate::local::host::Buffer;
 use crate::local::rows::{Rows, join};
+use crate::local::vacant::Vacant;
 use crate::sharding::{ReduceOp, Split};
 
 /// A collective on CPU tensors. Whoever makes one is the only thread in MPI until it is dropped.
@@ -55,24 +55,22 @@ impl Native<'_> {
             cast(bytes_of(tensor)?.cast_mut())?;
             return Ok(tensor.clone());
         }
-        let mut copy = Buffer::new(shape, self.dtype)?;
-        cast(copy.bytes_mut())?;
-        Ok(copy.into_tensor())
+        let mut copy = Vacant::new(shape, self.dtype)?;
+        cast(copy.bytes())?;
+        // SAFETY: the broadcast has filled it.
+        Ok(unsafe { copy.into_tensor() })
     }
 
     /// Each part goes from its own memory into a buffer of its own, and the caller's stays put.
     fn all_to_all(&self, parts: &[Tensor], shapes: &[Shape]) -> Result<Vec<Tensor>> {
         let keep = parts[self.me].shape() == &shapes[self.me];
         let buffer = |(rank, shape): (usize, &Shape)| {
-            Buffer::new(if keep && rank == self.me { 0.into() } else { shape.clone() }, self.dtype)
+            Vacant::new(if keep && rank == self.me { 0.into() } else { shape.clone() }, self.dtype)
         };
         let mut buffers = shapes.iter().enumerate().map(buffer).collect::<Result<Vec<_>>>()?;
         let mut sends = parts.iter().map(bytes_of).collect::<Result<Vec<_>>>()?;
         sends[self.me] = &[];
-        let recvs = buffers
-            .iter_mut()
-            .map(|buffer| std::ptr::from_mut(buffer.bytes_mut()).cast_const())
-            .collect();
+        let recvs = buffers.iter_mut().map(|buffer| buffer.bytes().cast_const()).collect();
         let describe = |memory: Vec<*const [u8]>| -> Result<_> {
             // SAFETY: this thread alone is in MPI.
             let regions = memory.into_iter().map(|bytes| unsafe { Region::new(self.api, bytes) });
@@ -98,7 +96,9 @@ impl Native<'_> {
                 self.comm,
             )?;
         }
-        let mut received: Vec<Tensor> = buffers.into_iter().map(Buffer::into_tensor).collect();
+        // SAFETY: MPI has filled every buffer.
+        let mut received: Vec<Tensor> =
+            buffers.into_iter().map(|buffer| unsafe { buffer.into_tensor() }).collect();
         if keep {
             received[self.me] = parts[self.me].clone();
         }
@@ -116,7 +116,7 @@ impl Native<'_> {
         };
         let (starts, lens): (Vec<c_int>, Vec<c_int>) = (0..shapes.len()).map(in_bytes).unzip();
         let (mut all, mine, byte) =
-            (Buffer::new(split.len(), self.dtype)?, bytes_of(tensor)?, self.api.handles.byte);
+            (Vacant::new(split.len(), self.dtype)?, bytes_of(tensor)?, self.api.handles.byte);
         // An empty slice may have address 1, which is Open MPI's `MPI_IN_PLACE`.
         let from = if mine.is_empty() { null() } else { mine.cast() };
         // SAFETY: `all` holds every rank's run, and `mine` has the length given.
@@ -125,14 +125,15 @@ impl Native<'_> {
                 from,
                 mine.len() as c_int,
                 byte,
-                all.bytes_mut().as_mut_ptr().cast(),
+                all.bytes().cast(),
                 lens.as_ptr(),
                 starts.as_ptr(),
                 byte,
                 self.comm,
             )?;
         }
-        let all = all.into_tensor();
+        // SAFETY: the runs cover it.
+        let all = unsafe { all.into_tensor() };
         let part =
             |(rank, shape)| Ok(Rows::Range(split.span(rank)).select(&all, 0)?.reshape(shape)?);
         shapes.iter().enumerate().map(part).collect::<Result<_>>().map(Some)
@@ -146,13 +147,13 @@ impl Native<'_> {
     ) -> Result<Option<Vec<Tensor>>> {
         let Some((datatype, op)) = self.arithmetic(op) else { return Ok(None) };
         let mine = root.is_none_or(|root| root == self.me);
-        let mut total = mine.then(|| Buffer::new(tensor.shape(), self.dtype)).transpose()?;
+        let mut total = mine.then(|| Vacant::new(tensor.shape(), self.dtype)).transpose()?;
         let term = bytes_of(tensor)?;
         for start in (0..term.len()).step_by(CHUNK) {
             let len = (CHUNK.min(term.len() - start) / self.dtype.size_in_bytes()) as c_int;
             let to = total
                 .as_mut()
-                .map_or(null_mut(), |total| total.bytes_mut()[start..].as_mut_ptr().cast());
+                .map_or(null_mut(), |total| total.bytes().wrapping_byte_add(start).cast());
             // SAFETY: both chunks have `len` elements; off the root there is none to write.
             unsafe {
                 let from = term.byte_add(start).cast();
@@ -170,7 +171,8 @@ impl Native<'_> {
                 }
             }
         }
-        Ok(Some(total.into_iter().map(Buffer::into_tensor).collect()))
+        // SAFETY: the chunks cover it.
+        Ok(Some(Vec::from_iter(total.map(|total| unsafe { total.into_tensor() }))))
     }
 
     fn reduce_scatter(&self, parts: &[Tensor], op: ReduceOp) -> Result<Option<Vec<Tensor>>> {
@@ -183,19 +185,19 @@ impl Native<'_> {
         let lens: Vec<c_int> = parts.iter().map(|part| part.elem_count() as c_int).collect();
         let terms =
             join(&parts.iter().map(Tensor::flatten_all).collect::<Result<Vec<_>, _>>()?, 0)?;
-        let mut total = Buffer::new(parts[self.me].shape(), self.dtype)?;
+        let mut total = Vacant::new(parts[self.me].shape(), self.dtype)?;
         // SAFETY: `terms` has every rank's run, and `total` room for this rank's.
         unsafe {
             self.api.MPI_Reduce_scatter(
                 bytes_of(&terms)?.cast(),
-                total.bytes_mut().as_mut_ptr().cast(),
+                total.bytes().cast(),
                 lens.as_ptr(),
                 datatype,
                 op,
                 self.comm,
             )?;
+            Ok(Some(vec![total.into_tensor()]))
         }
-        Ok(Some(vec![total.into_tensor()]))
     }
 
     /// MPI's datatype and op, where every library gives our result. They differ on NaN in min and

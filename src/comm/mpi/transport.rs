@@ -14,9 +14,11 @@ use super::launcher::MpiLauncher;
 use super::native::Native;
 use super::post::Post;
 use super::process::{Process, pause};
+use super::rma::{self, Rma};
 use super::watchdog::watch;
 use crate::comm::letter::{Failure, Letter, Mail};
 use crate::comm::transport::{Group, Plan, Transport};
+use crate::comm::window::{Extent, Memory};
 use crate::error::{Error, Result};
 
 /// How long a failed rank waits for the others to notice before it aborts them.
@@ -25,15 +27,20 @@ const GRACE: Duration = Duration::from_secs(3);
 struct Mpi {
     process: &'static Process,
     timeout: Duration,
-    /// Holding this lock is the right to call MPI. Empty once the job is closed.
-    job: Arc<Mutex<Option<Job>>>,
+    job: SharedJob,
     courier: Thread,
 }
 
-struct Job {
+/// Holding this lock is the right to call MPI. Empty once the job is closed.
+#[derive(Clone)]
+pub(super) struct SharedJob(Arc<Mutex<Option<Job>>>);
+
+pub(super) struct Job {
     post: Post,
     /// The communicator of each group that has run a collective.
     groups: HashMap<u64, Handle>,
+    /// The windows that are not yet freed, by id, in the order of their making.
+    pub windows: Vec<(u64, Handle)>,
     /// An error that the courier met, for the rank's own thread to report.
     fault: Option<Error>,
 }
@@ -43,11 +50,11 @@ impl MpiLauncher {
     pub fn connect(&self, timeout: Duration) -> Result<Box<dyn Transport>> {
         let process = Process::get(self, timeout)?;
         let post = Post::new(&process.api, process.begin(timeout)?, process.size);
-        let job = Job { post, groups: HashMap::new(), fault: None };
-        let job = Arc::new(Mutex::new(Some(job)));
+        let job = Job { post, groups: HashMap::new(), windows: Vec::new(), fault: None };
+        let job = SharedJob(Arc::new(Mutex::new(Some(job))));
         let shared = job.clone();
         let courier =
-            thread::Builder::new().name("mpi courier".into()).spawn(move || deliver(&shared))?;
+            thread::Builder::new().name("mpi courier".into()).spawn(move || deliver(&shared.0))?;
         Ok(Box::new(Mpi { process, timeout, job, courier: courier.thread().clone() }))
     }
 
@@ -59,31 +66,40 @@ impl MpiLauncher {
 
 /// Keeps messages moving while the rank computes: MPI makes progress only inside its calls.
 fn deliver(job: &Mutex<Option<Job>>) {
+    const SERVING: Duration = Duration::from_micros(200);
     const BUSY: Duration = Duration::from_micros(500);
     const IDLE: Duration = Duration::from_millis(16);
-    let mut rest = BUSY;
+    let (mut rest, mut longest) = (BUSY, IDLE);
     loop {
         thread::park_timeout(rest);
-        rest = IDLE.min(2 * rest);
+        // A rank that is in MPI needs no courier, and may have to share its core with it.
+        rest = IDLE.min(8 * longest).min(2 * rest);
         let Some(mut job) = job.try_lock() else { continue };
         let Some(job) = job.as_mut().filter(|job| job.fault.is_none()) else { return };
         job.fault = job.post.progress().err();
+        // Some libraries serve a window's transfers only within its owner's calls.
+        longest = if job.windows.is_empty() { IDLE } else { SERVING };
+        rest = rest.min(longest);
         if !job.post.is_idle() {
-            rest = BUSY;
+            rest = rest.min(BUSY);
         }
     }
 }
 
-impl Mpi {
-    fn job(&self) -> Result<MappedMutexGuard<'_, Job>> {
-        let job = MutexGuard::try_map(self.job.lock(), Option::as_mut);
+impl SharedJob {
+    pub fn lock(&self) -> Result<MappedMutexGuard<'_, Job>> {
+        let job = MutexGuard::try_map(self.0.lock(), Option::as_mut);
         let mut job = job.map_err(|_| fault("the job has ended"))?;
         job.fault.take().map_or(Ok(job), Err)
     }
 }
 
 impl Job {
-    fn communicator(&mut self, api: &Api, group: &Group) -> Result<Handle> {
+    pub fn size(&self) -> usize {
+        self.post.sent.len()
+    }
+
+    pub fn communicator(&mut self, api: &Api, group: &Group) -> Result<Handle> {
         if let Some(&comm) = self.groups.get(&group.id) {
             return Ok(comm);
         }
@@ -105,7 +121,7 @@ impl Job {
     }
 
     /// Receives every letter still on its way here, so that a later job meets none, and frees the
-    /// communicators. Gives `false` if the other ranks do not join in within `limit`.
+    /// windows and communicators. Gives `false` if the other ranks do not join in within `limit`.
     ///
     /// # Safety
     /// Unless this gives `Ok(true)`, the process must end without another call into MPI but abort.
@@ -135,6 +151,9 @@ impl Job {
                 pause(start);
             }
             std::mem::ManuallyDrop::drop(&mut due);
+            for (_, window) in self.windows.drain(..) {
+                watch("the end of the job", limit, || rma::free(api, window))?;
+            }
             for comm in self.groups.values_mut().chain([&mut self.post.comm]) {
                 api.MPI_Comm_free(comm)?;
             }
@@ -157,7 +176,7 @@ impl Transport for Mpi {
     }
 
     fn post(&self, to: usize, letter: Letter, tensors: Vec<Tensor>) -> Result<()> {
-        self.job()?.post.send(to, letter, &tensors)?;
+        self.job.lock()?.post.send(to, letter, &tensors)?;
         if tensors.iter().any(|tensor| tensor.elem_count() > 1 << 12) {
             self.courier.unpark();
         }
@@ -165,7 +184,8 @@ impl Transport for Mpi {
     }
 
     fn collect(&self, patience: Duration) -> Result<Option<Mail>> {
-        let (start, post) = (Instant::now(), &mut self.job()?.post);
+        let (start, mut job) = (Instant::now(), self.job.lock()?);
+        let Job { post, windows, .. } = &mut *job;
         loop {
             if post.arrived.is_empty() {
                 post.progress()?;
@@ -174,19 +194,26 @@ impl Transport for Mpi {
                 return Ok(post.arrived.pop_front());
             }
             // A transfer may advance only a fragment with each call, so sleeping would throttle it.
-            if post.is_idle() { pause(start) } else { thread::yield_now() }
+            if post.is_idle() && windows.is_empty() { pause(start) } else { thread::yield_now() }
         }
     }
 
     fn offload(&self, group: &Group, dtype: DType, plan: Plan) -> Result<Option<Vec<Tensor>>> {
-        let (api, mut job) = (&self.process.api, self.job()?);
+        let (api, mut job) = (&self.process.api, self.job.lock()?);
         watch("a collective of MPI", self.timeout, || {
             Native { api, comm: job.communicator(api, group)?, me: group.me, dtype }.run(plan)
         })
     }
 
+    fn expose(&self, group: &Group, id: u64, extents: &[Extent]) -> Result<Arc<dyn Memory>> {
+        let rma =
+            Rma::open(&self.process.api, self.job.clone(), self.timeout, (group, id), extents)?;
+        self.courier.unpark();
+        Ok(Arc::new(rma))
+    }
+
     fn close(&self, failure: Option<&Failure>) -> Result<Vec<Mail>> {
-        let mut guard = self.job.lock();
+        let mut guard = self.job.0.lock();
         let Some(mut job) = guard.take() else { return Ok(Vec::new()) };
         // The rank that failed gives up first, so that its message is the one printed.
         let limit = failure.map_or(self.timeout, |failure| {

@@ -83,6 +83,8 @@ impl Mpi {
         let output = command.arg("--test-threads=1").args(arguments).output().unwrap();
         let (stdout, stderr) =
             (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
+        // Open MPI only warns when two windows were given one file.
+        assert!(!stderr.contains("shared memory initialization"), "{self:?}:\n{stderr}");
         assert!(
             output.status.success() && !stdout.contains("running 0 tests"),
             "{self:?}:\n{stdout}\n{stderr}"

@@ -1,0 +1,106 @@
+//! Transfers in which each rank of a group moves only its own slice of a tensor.
+//!
+//! Of `n` ranks, rank `i` has the `i`-th of `n` even runs of the flattened elements. The names say
+//! `partial` as other frameworks do. They have nothing to do with the `Partial` placement, whose
+//! ranks hold terms of a reduction: nothing here is ever added up.
+
+use std::ops::Range;
+
+use candle_core::{Shape, Tensor};
+
+use super::communicator::Communicator;
+use super::letter::{Channel, Letter};
+use super::traffic::Kind;
+use crate::error::{Error, Result};
+use crate::local::host::{self, byte_len};
+use crate::local::rows::{Rows, id_tensor, join, tensor_ids};
+use crate::sharding::Split;
+
+impl Communicator {
+    /// Completes a tensor of which each rank has only its own *slice* right: run `rank` of
+    /// [`Split::even`] over the flattened elements. The rest of the argument is ignored.
+    ///
+    /// Slices are joined, never added: this is unrelated to [`Partial`](crate::Placement::Partial).
+    ///
+    /// ```
+    /// # use shardtensor::{Launcher, candle::Tensor};
+    /// Launcher::new().ranks(2).run(|world| {
+    ///     let mine = Tensor::new(&[[1u8, 2, 0], [0, 0, 3]][world.rank()], world.device())?;
+    ///     assert_eq!(world.comm().partial_all_gather(&mine)?.to_vec1::<u8>()?, [1, 2, 3]);
+    ///     Ok(())
+    /// })?;
+    /// # Ok::<(), shardtensor::Error>(())
+    /// ```
+    pub fn partial_all_gather(&self, tensor: &Tensor) -> Result<Tensor> {
+        self.join_slices(&self.slice_of("partial_all_gather", tensor)?, tensor.shape())
+    }
+
+    /// Sends one rank the slice of a tensor that is the caller's within `team`, as in
+    /// [`partial_all_gather`](Self::partial_all_gather), without waiting. Not a collective.
+    ///
+    /// This is unrelated to the [`Partial`](crate::Placement::Partial) placement.
+    pub fn partial_send(&self, tensor: &Tensor, team: &Self, to: usize, tag: u32) -> Result<()> {
+        const OP: &str = "partial_send";
+        self.check_rank(OP, to)?;
+        let slice = self.pack(OP, &team.slice_of(OP, tensor)?)?;
+        let label = [&[team.rank(), team.size()], tensor.dims()].concat();
+        let label = id_tensor(&label, self.device())?;
+        self.endpoint.call(OP, |line| {
+            line.traffic().count(Kind::Send, if to == self.rank() { 0 } else { byte_len(&slice) });
+            let channel = Channel::Tagged { group: !self.id(), tag };
+            line.post(self.group.ranks[to], Letter::Parcel(channel), vec![label, slice])
+        })
+    }
+
+    /// Waits for a [`partial_send`](Self::partial_send), and gives a tensor of the full shape with
+    /// zeros around the slice, for `team` to complete by
+    /// [`partial_all_gather`](Self::partial_all_gather). Not a collective.
+    ///
+    /// The caller must have the place in its team that the sender has in a team of the same size.
+    /// This is unrelated to the [`Partial`](crate::Placement::Partial) placement.
+    pub fn partial_recv(&self, team: &Self, from: usize, tag: u32) -> Result<Tensor> {
+        const OP: &str = "partial_recv";
+        self.check_rank(OP, from)?;
+        self.endpoint.call(OP, |line| {
+            let channel = Channel::Tagged { group: !self.id(), tag };
+            let parcel = self.take(line, &format!("{OP} with tag {tag}"), from, channel)?;
+            let (label, slice) = (tensor_ids(&parcel[0])?, parcel[1].clone());
+            if label[..2] != [team.rank(), team.size()] {
+                let reason = format!(
+                    "rank {from} sent slice {} of {}, but this rank's is slice {} of {}",
+                    label[0],
+                    label[1],
+                    team.rank(),
+                    team.size()
+                );
+                return Err(Error::data(OP, reason));
+            }
+            let shape = Shape::from(&label[2..]);
+            let (mine, len) = (team.slice(shape.elem_count()), shape.elem_count());
+            let zeros = |len| host::zeros(len, slice.dtype(), slice.device());
+            let (before, after) = (zeros(mine.start)?, zeros(len - mine.end)?);
+            Ok(join(&[before, slice, after], 0)?.reshape(shape)?)
+        })
+    }
+
+    /// A partial all-gather from the caller's slice alone.
+    pub(crate) fn join_slices(&self, slice: &Tensor, shape: &Shape) -> Result<Tensor> {
+        let slice = self.pack("partial_all_gather", slice)?;
+        let shares = Split::even(shape.elem_count(), self.size()).shares();
+        let shapes: Vec<Shape> = shares.into_iter().map(Shape::from).collect();
+        let details = format_args!("of the slices of {:?} {shape:?}", slice.dtype());
+        let bytes = byte_len(&slice) * (self.size() - 1);
+        self.collective(Kind::AllGather, details, bytes, |line, header| {
+            Ok(join(&self.spread(line, &header, &slice, &shapes)?, 0)?.reshape(shape)?)
+        })
+    }
+
+    fn slice(&self, len: usize) -> Range<usize> {
+        Split::even(len, self.size()).span(self.rank())
+    }
+
+    fn slice_of(&self, op: &'static str, tensor: &Tensor) -> Result<Tensor> {
+        let flat = self.pack(op, tensor)?.flatten_all()?;
+        Rows::Range(self.slice(flat.elem_count())).select(&flat, 0)
+    }
+}
