@@ -10,6 +10,7 @@ pub mod comm;
 pub mod dispatch;
 mod error;
 mod fingerprint;
+pub mod graph;
 #[cfg(feature = "formats")]
 pub mod io;
 mod local;

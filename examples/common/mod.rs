@@ -1,6 +1,10 @@
 //! What the examples share.
 
-use shardtensor::{DeviceKind, Error, Launcher, Result};
+#![allow(dead_code, reason = "each example uses only some of it")]
+
+use shardtensor::candle::DType;
+use shardtensor::graph::Graph;
+use shardtensor::{DeviceKind, Error, Launcher, Result, ShardTensor};
 
 /// Where an example runs.
 #[derive(clap::Args)]
@@ -21,7 +25,6 @@ impl Job {
 }
 
 /// Prints the first and the last loss, and fails unless they fell and all are those of one rank.
-#[allow(dead_code, reason = "not every example trains")]
 pub fn compare_losses(losses: &[f64], alone: &[f64]) -> Result<()> {
     let errors: Vec<f64> =
         losses.iter().zip(alone).map(|(loss, alone)| (loss / alone - 1.).abs()).collect();
@@ -35,4 +38,18 @@ pub fn compare_losses(losses: &[f64], alone: &[f64]) -> Result<()> {
         return Ok(());
     }
     Err(Error::other(format!("the losses are {losses:?}, but on one rank {alone:?}")))
+}
+
+/// Each column with mean 0 and variance 1, in f32. A constant one becomes 0.
+pub fn standardize(x: &ShardTensor) -> Result<ShardTensor> {
+    let x = x.to_dtype(DType::F64)?;
+    let spread = x.var_keepdim(0)?.sqrt()?.maximum(1e-100)?;
+    x.broadcast_sub(&x.mean_keepdim(0)?)?.broadcast_div(&spread)?.to_dtype(DType::F32)
+}
+
+/// Each edge's offset and length, in f32 and in units of the mean length.
+pub fn edge_features(graph: &Graph, sources: &ShardTensor, destinations: &ShardTensor) -> Result<ShardTensor> {
+    let offsets = (graph.gather_sources(sources)? - graph.gather_destinations(destinations)?)?;
+    let lengths = offsets.sqr()?.sum_keepdim(1)?.sqrt()?;
+    ShardTensor::cat(&[&offsets, &lengths], 1)?.broadcast_div(&lengths.mean_all()?)?.to_dtype(DType::F32)
 }

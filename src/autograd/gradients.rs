@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use super::{buckets, engine};
 use crate::error::{Result, ensure};
+use crate::fingerprint::fingerprint;
 use crate::tensor::ShardTensor;
 use crate::tensor::tape::{self, Recording, State};
 
@@ -70,13 +71,18 @@ impl ShardTensor {
     /// # Ok::<(), shardtensor::Error>(())
     /// ```
     pub fn backward(&self) -> Result<Gradients> {
+        self.backward_with(&self.ones_like()?)
+    }
+
+    /// [`backward`](Self::backward) from a given gradient of this tensor.
+    pub fn backward_with(&self, gradient: &Self) -> Result<Gradients> {
         ensure!(
             self.track_op(),
             "backward",
             "{self} depends on no tensor that requires a gradient"
         );
         let _untaped = Recording::set(false);
-        let seed = self.ones_like()?.with_lineage(self.lineage);
+        let seed = gradient.detach().with_lineage(fingerprint((self.lineage, gradient.lineage)));
         let mut leaves =
             engine::run(self, seed).inspect_err(|error| self.mesh().world().spread(error))?;
         buckets::finish_sums(leaves.values_mut())?;

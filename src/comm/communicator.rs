@@ -133,8 +133,17 @@ impl Communicator {
 
     /// Makes the lowest rank's complaint, if any has one, a recoverable error on every rank.
     pub(crate) fn settle(&self, op: &'static str, complaint: Option<String>) -> Result<()> {
-        match self.share(op, &complaint)?.into_iter().flatten().next() {
-            Some(reason) => Err(Error::invalid(op, reason)),
+        self.settle_first(op, complaint.map(|reason| (self.rank(), reason)))
+    }
+
+    /// The same for complaints about numbered things, of which the lowest is reported.
+    pub(crate) fn settle_first(
+        &self,
+        op: &'static str,
+        complaint: Option<(usize, String)>,
+    ) -> Result<()> {
+        match self.share(op, &complaint)?.into_iter().flatten().min() {
+            Some((_, reason)) => Err(Error::invalid(op, reason)),
             None => Ok(()),
         }
     }

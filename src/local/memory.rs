@@ -34,6 +34,13 @@ pub(crate) fn filled<T: Number>(
     vector
 }
 
+/// An empty vector with room for so many elements.
+pub(crate) fn with_room<T>(len: usize) -> Vec<T> {
+    let mut vector = Vec::with_capacity(len);
+    prefer_huge_pages(vector.spare_capacity_mut());
+    vector
+}
+
 /// Page faults on a large fresh buffer cost more than most kernels, and huge pages make them rare.
 pub(crate) fn prefer_huge_pages<T>(memory: &mut [T]) {
     const HUGE: usize = 2 << 20;

@@ -16,5 +16,6 @@ pub(crate) mod reduce;
 pub(crate) mod rows;
 pub(crate) mod rowwise;
 pub(crate) mod search;
+pub(crate) mod segments;
 pub(crate) mod unary;
 pub(crate) mod vacant;

@@ -171,6 +171,12 @@ pub(crate) fn id_tensor(ids: &[usize], device: &Device) -> Result<Tensor> {
     Ok(Tensor::from_vec(ids.iter().map(|&id| id as i64).collect(), ids.len(), device)?)
 }
 
+/// The same, in the memory of the list.
+pub(crate) fn into_id_tensor(ids: Vec<usize>, device: &Device) -> Result<Tensor> {
+    let len = ids.len();
+    Ok(Tensor::from_vec(bytemuck::cast_vec::<usize, i64>(ids), len, device)?)
+}
+
 /// The elements of an integer tensor as ids. Negative ones wrap, and so are out of any range.
 pub(crate) fn tensor_ids(tensor: &Tensor) -> Result<Vec<usize>> {
     let ids = tensor.to_device(&Device::Cpu)?.to_dtype(DType::I64)?.contiguous()?;

@@ -196,6 +196,10 @@ impl Mlp {
         Ok(Self { norm: Some(norm), ..plain })
     }
 
+    pub(super) fn first(&self) -> &Linear {
+        &self.layers[0]
+    }
+
     /// Everything from a layer on.
     pub(super) fn forward_from(&self, first: usize, x: &ShardTensor) -> Result<ShardTensor> {
         let mut layers = self.layers.iter().enumerate().skip(first);

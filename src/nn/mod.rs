@@ -21,15 +21,19 @@
 //! ```
 
 mod bridge;
+mod graph_layers;
 mod layers;
 pub mod loss;
+mod mesh_graph_net;
 mod module;
 mod optimizer;
 mod param;
 mod weights;
 
 pub use bridge::CandleOptimizer;
+pub use graph_layers::{GatConv, GcnConv, SageConv};
 pub use layers::{Dropout, Embedding, LayerNorm, Linear, Mlp, RmsNorm};
+pub use mesh_graph_net::{MeshGraphBlock, MeshGraphNet};
 pub use module::{Module, Sequential};
 pub use optimizer::{AdamW, Optimizer, Sgd, clip_grad_norm};
 pub use param::Param;

@@ -189,7 +189,7 @@ impl ShardTensor {
         if dtype == self.dtype() { Ok(self.clone()) } else { call(ToDtype { dtype }, &[self]) }
     }
 
-    pub(super) fn times_slope(&self, function: Unary, at: &Self) -> Result<Self> {
+    pub(crate) fn times_slope(&self, function: Unary, at: &Self) -> Result<Self> {
         call(UnaryBackward(function), &[self, at])
     }
 }

@@ -8,14 +8,16 @@ use std::ops::Range;
 
 use candle_core::{DType, Device, Tensor, WithDType};
 
+use super::owners::{by_owner, by_rows};
 use crate::comm::{Communicator, Scope};
-use crate::error::{Error, Result, ensure};
+use crate::error::{Result, ensure};
+use crate::fingerprint::fingerprint;
 use crate::local::host::view;
 use crate::local::number::widen;
 use crate::local::rows::{id_tensor, tensor_ids};
 use crate::local::search::Ids;
-use crate::sharding::{Along, Placement, ReduceOp, Sharding, Split};
-use crate::tensor::{ShardTensor, exchange_ids};
+use crate::sharding::{ReduceOp, Split};
+use crate::tensor::{ShardTensor, Spec};
 
 /// The bins of one round of histograms, over all cells, and the least for one cell.
 const BINS: Range<usize> = 16..256;
@@ -38,6 +40,12 @@ const BINS: Range<usize> = 16..256;
 /// # Ok::<(), shardtensor::Error>(())
 /// ```
 pub fn bisect(points: &ShardTensor) -> Result<Split> {
+    let ranks = points.mesh().shape()[points.sharding().axis_of(0).unwrap_or_default()];
+    by_owner(&bisection_owners(points, ranks)?)
+}
+
+/// Each row's part among any number, as [`bisect`] finds it. Communicates.
+pub fn bisection_owners(points: &ShardTensor, count: usize) -> Result<ShardTensor> {
     const OP: &str = "bisect";
     let dims = points.dims();
     ensure!(
@@ -45,25 +53,22 @@ pub fn bisect(points: &ShardTensor) -> Result<Split> {
         OP,
         "points must have the shape [rows, coordinates], not {dims:?}"
     );
-    let axis = points.sharding().axis_of(0).unwrap_or_default();
-    let rows = Sharding::replicated(points.mesh().shape().len())
-        .with(axis, Along::bare(Placement::Shard(0)));
-    let points = points.detach().redistribute(rows)?;
-    let _scope = Scope::enter(OP, points.lineage);
-    let (comm, ids) = (points.mesh().axis_comm(axis)?, points.spec().global_ids(0));
-    let mut parts =
-        parts(comm, &points.local, &Ids::List(id_tensor(&ids, &Device::Cpu)?), comm.size())?;
-
-    let mut placed = vec![false; ids.len()];
-    parts.iter().flatten().for_each(|&row| placed[row] = true);
-    let stray = ids.iter().zip(placed).filter(|(_, placed)| !placed).map(|(&id, _)| id).min();
-    if let Some(row) = comm.share(OP, &stray)?.into_iter().flatten().min() {
-        return Err(Error::invalid(OP, format!("row {row} has a coordinate that is not finite")));
+    ensure!(count > 0, OP, "there must be a part");
+    let (points, comm) = by_rows(points)?;
+    let (_scope, ids) = (Scope::enter(OP, points.lineage), points.spec().global_ids(0));
+    let parts = parts(&comm, &points.local, &Ids::List(id_tensor(&ids, &Device::Cpu)?), count)?;
+    let mut owners = vec![usize::MAX; ids.len()];
+    for (part, rows) in parts.iter().enumerate() {
+        rows.iter().for_each(|&row| owners[row] = part);
     }
-    parts.iter_mut().flatten().for_each(|row| *row = ids[*row]);
-    let mut own = exchange_ids(comm, &parts)?.concat();
-    own.sort_unstable();
-    Split::scattered(comm, own)
+    let stray = ids.iter().zip(&owners).filter(|&(_, &owner)| owner == usize::MAX).min();
+    comm.settle_first(
+        OP,
+        stray.map(|(&row, _)| (row, format!("row {row} has a coordinate that is not finite"))),
+    )?;
+    let spec = Spec::new(dims[0], DType::I64, points.mesh(), points.sharding())?;
+    Ok(ShardTensor::from_share(id_tensor(&owners, comm.device())?, spec)?
+        .with_lineage(fingerprint((points.lineage, count))))
 }
 
 /// Divides the finite rows of all ranks into `count` parts with the shares of [`Split::even`], and

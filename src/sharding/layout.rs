@@ -244,6 +244,12 @@ impl From<Split> for Sharding {
     }
 }
 
+impl From<&Split> for Sharding {
+    fn from(split: &Split) -> Self {
+        split.clone().into()
+    }
+}
+
 impl fmt::Debug for Along {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:?}", self.placement)?;

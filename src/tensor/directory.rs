@@ -8,6 +8,7 @@ use rayon::prelude::*;
 use crate::comm::{Communicator, Scope};
 use crate::error::Result;
 use crate::fingerprint::fingerprint;
+use crate::local::memory::with_room;
 use crate::local::rows::{id_tensor, tensor_ids};
 use crate::sharding::{Scatter, Split};
 
@@ -44,21 +45,30 @@ impl Split {
         )?;
 
         let pages = Self::even(len, comm.size());
-        let mut entries = vec![Vec::new(); comm.size()];
-        for (&id, position) in ids.iter().zip(laid_out.span(me)) {
-            entries[pages.part_at(id)].extend([id, position]);
+        // An entry is a run of consecutive ids, as the edges of a node often are.
+        let (mut entries, mut position) = (vec![Vec::new(); comm.size()], laid_out.span(me).start);
+        for mut run in ids.chunk_by(|a, b| a + 1 == *b) {
+            while let [first, ..] = *run {
+                let page = pages.part_at(first);
+                let len = run.len().min(pages.span(page).end - first);
+                entries[page].extend([first - pages.span(page).start, position, len]);
+                (run, position) = (&run[len..], position + len);
+            }
         }
-        let (mut directory, mut complaint) = (vec![usize::MAX; pages.share(me)], None);
-        for entry in
-            exchange_ids(comm, &entries)?.iter().flat_map(|entries| entries.chunks_exact(2))
+        let (mut directory, mut complaint) = (with_room(pages.share(me)), None);
+        directory.resize(pages.share(me), usize::MAX);
+        for &[first, position, len] in
+            exchange_ids(comm, &entries)?.iter().flat_map(|entries| entries.as_chunks().0)
         {
-            let earlier =
-                std::mem::replace(&mut directory[entry[0] - pages.span(me).start], entry[1]);
-            if earlier != usize::MAX && complaint.is_none() {
-                let [first, second] =
-                    [earlier, entry[1]].map(|position| laid_out.part_at(position));
-                complaint =
-                    Some(format!("id {} is listed twice, by ranks {first} and {second}", entry[0]));
+            for (entry, position) in (first..first + len).zip(position..) {
+                let earlier = std::mem::replace(&mut directory[entry], position);
+                if earlier != usize::MAX && complaint.is_none() {
+                    let [first, second] =
+                        [earlier, position].map(|position| laid_out.part_at(position));
+                    let id = pages.span(me).start + entry;
+                    complaint =
+                        Some(format!("id {id} is listed twice, by ranks {first} and {second}"));
+                }
             }
         }
         comm.settle(OP, complaint)?;
@@ -127,5 +137,7 @@ pub(crate) fn distinct(values: &[usize]) -> (Vec<usize>, Vec<usize>) {
         *slot = sorted.len();
         sorted.push(value);
     }
-    (sorted, values.iter().map(|value| table[value - low]).collect())
+    let mut places = with_room(values.len());
+    places.extend(values.iter().map(|value| table[value - low]));
+    (sorted, places)
 }

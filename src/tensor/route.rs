@@ -143,12 +143,29 @@ impl Route {
     /// [`forward`](Self::forward) on a share.
     pub(crate) fn gather(&self, share: &Tensor, dim: usize) -> Result<Tensor> {
         let _scope = self.scope(share, dim);
-        let parts =
-            self.sends.iter().map(|rows| rows.select(share, dim)).collect::<Result<Vec<_>>>()?;
-        let arrived =
-            self.comm.all_to_all_into(&parts, &shapes(share, dim, self.arrivals.shares()))?;
-        drop(parts);
+        let arrived = self.comm.all_to_all_into(
+            &self.parts(share, dim)?,
+            &shapes(share, dim, self.arrivals.shares()),
+        )?;
         self.places.select(&join(&arrived, dim)?, dim)
+    }
+
+    /// Begins [`gather`](Self::gather), and gives the function that waits for the rows.
+    pub(crate) fn start(
+        &self,
+        share: &Tensor,
+        dim: usize,
+    ) -> Result<impl FnOnce() -> Result<Tensor> + use<'_>> {
+        let _scope = self.scope(share, dim);
+        let pending = self.comm.start_all_to_all(
+            &self.parts(share, dim)?,
+            &shapes(share, dim, self.arrivals.shares()),
+        )?;
+        Ok(move || self.places.select(&join(&pending.wait()?, dim)?, dim))
+    }
+
+    fn parts(&self, share: &Tensor, dim: usize) -> Result<Vec<Tensor>> {
+        self.sends.iter().map(|rows| rows.select(share, dim)).collect()
     }
 
     /// Makes headers tell routes apart, and rows of different shapes.

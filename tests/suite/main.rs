@@ -11,6 +11,7 @@ mod extension;
 mod faults;
 #[cfg(feature = "formats")]
 mod files;
+mod graphs;
 mod meshes;
 mod ops;
 mod pipelines;

@@ -5,6 +5,7 @@ mod info;
 mod input;
 mod knn;
 mod output;
+mod partition;
 mod progress;
 mod radius;
 mod search;
@@ -25,6 +26,8 @@ enum Command {
     Info(info::Info),
     /// Finds the exact k nearest neighbors of each query
     Knn(knn::Knn),
+    /// Divides the nodes of a mesh or graph into parts
+    Partition(partition::Partition),
     /// Finds all neighbors within a distance of each query
     Radius(radius::Radius),
 }
@@ -76,6 +79,7 @@ fn main() -> ExitCode {
     shardtensor::exit_code(match Command::parse() {
         Command::Info(command) => command.run(),
         Command::Knn(command) => command.run(),
+        Command::Partition(command) => command.run(),
         Command::Radius(command) => command.run(),
     })
 }

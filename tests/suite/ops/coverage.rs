@@ -7,6 +7,7 @@ use shardtensor::testing::{Checker, sample};
 use shardtensor::{Result, ShardTensor, dispatch};
 
 use crate::common::values;
+use crate::graphs::messages::{graph_layers, graph_ops};
 
 /// Runs the checker, and remembers the ops that it saw.
 #[derive(Default)]
@@ -292,7 +293,7 @@ fn empty_tensors(coverage: &mut Coverage) {
 #[test]
 fn every_registered_op_passes_the_checker() {
     let families =
-        [pointwise, reductions, contractions, views, indexing, generated, searches, empty_tensors];
+        [pointwise, reductions, contractions, views, indexing, generated, searches, graph_ops, graph_layers, empty_tensors];
     let run = |family: fn(&mut Coverage)| {
         let mut coverage = Coverage::default();
         family(&mut coverage);
@@ -333,7 +334,7 @@ fn the_table_of_ops_is_current() {
     let page = std::fs::read_to_string(path).unwrap();
     let current = format!("{}{MARK}{table}", page.split(MARK).next().unwrap());
     if std::env::var_os("SHARDTENSOR_UPDATE_DOCS").is_some() {
-        std::fs::write(path, &current).unwrap();
+        return std::fs::write(path, &current).unwrap();
     }
     assert_eq!(page, current, "run this test once with SHARDTENSOR_UPDATE_DOCS=1");
 }

@@ -2,5 +2,5 @@
 
 mod cases;
 mod costs;
-mod coverage;
+pub mod coverage;
 mod programs;

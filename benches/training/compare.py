@@ -1,0 +1,110 @@
+"""Times ops and graph training beside the peers, and says whether each target is met."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+PEER = [sys.executable, "-W", "ignore", str(Path(__file__).with_name("peer.py"))]
+TUNED = ["env", "MALLOC_MMAP_MAX_=0", "MALLOC_TRIM_THRESHOLD_=16000000000"]
+MODEL = ["--hidden", "128", "--layers", "4", "--json"]
+MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--mca", "btl", "self,vader"]
+# Prints the peak memory of each process that it wraps, in KiB.
+PEAK = ["/usr/bin/time", "--format", "peak %M"]
+CORES = sorted(os.sched_getaffinity(0))[:2]
+
+Run = tuple[dict[str, Any], float]
+
+
+def start(command: list[str], cores: list[int] = CORES) -> "subprocess.Popen[str]":
+    pinned = ["taskset", "--cpu-list", ",".join(map(str, cores)), *command]
+    return subprocess.Popen(pinned, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def finish(process: "subprocess.Popen[str]") -> Run:
+    """A program's report, and the highest peak memory among its processes in MiB."""
+    output, errors = process.communicate()
+    if process.returncode != 0:
+        sys.exit(f"{process.args!r} failed:\n{errors}")
+    peaks = [int(part.split()[0]) for part in errors.split("peak ")[1:]]
+    return json.loads(output.splitlines()[-1]), max(peaks, default=0) / 1024
+
+
+def run(command: list[str]) -> Run:
+    return finish(start(command))
+
+
+def judge(name: str, figures: str, met: bool) -> None:
+    print(f"{name:18}{figures}  [{'met' if met else 'MISSED'}]", flush=True)
+
+
+def dispatch(ours: str) -> None:
+    times = {name: 1e6 * seconds for name, seconds in run([ours, "dispatch"])[0].items()}
+    for name in ["same shape", "new shape"]:
+        figures = f"{times[name]:.2f} µs, candle alone {times['candle']:.2f} µs"
+        judge(name, figures, times[name] - times["candle"] < 0.5)
+
+
+def beside_peer(ours: str, group: str, speedup: float) -> None:
+    mine, theirs = run([ours, group])[0], run([*PEER, group])[0]
+    for name, seconds in mine.items():
+        figures = f"{1e3 * seconds:.1f} ms, peer {1e3 * theirs[name]:.1f} ms"
+        judge(name, figures, theirs[name] >= speedup * seconds)
+
+
+def step(example: str) -> None:
+    report, peak = run([*PEAK, example, "--ranks", "1", "--grid", "141", "--steps", "3", *MODEL])
+    seconds = min(report["step_seconds"])
+    default, default_peak = run([*PEAK, *PEER, "step"])
+    tuned, per_node = (run([*TUNED, *PEER, name])[0]["step"] for name in ["step", "step-per-node"])
+    others = f"{default['step']:.2f} s by default, {per_node:.2f} s tuned and per node"
+    judge("step", f"{seconds:.2f} s; PyTorch {tuned:.2f} s tuned, {others}", tuned >= 1.3 * seconds)
+    figures = f"{peak:.0f} MiB, PyTorch by default {default_peak:.0f} MiB"
+    judge("step memory", figures, peak <= 0.6 * default_peak)
+
+
+def scaling(example: str) -> None:
+    """Two ranks against two jobs of half the size at once. 100² is half of 141², within 0.6%."""
+    five = ["--steps", "5", *MODEL]
+    together = run([*MPIRUN, "--bind-to", "core", "-n", "2", example, "--grid", "141", *five])[0]
+    halves = [start([example, "--ranks", "1", "--grid", "100", *five], [core]) for core in CORES]
+    apart = max(min(finish(half)[0]["step_seconds"]) for half in halves)
+    seconds = min(together["step_seconds"])
+    figures = f"{apart / seconds:.0%}: 2 ranks {seconds:.2f} s, 2 half-size jobs {apart:.2f} s"
+    judge("scaling", figures, apart >= 0.9 * seconds)
+
+
+def memory(example: str) -> None:
+    def peak(ranks: int, side: int, steps: int) -> float:
+        job = [example, "--grid", str(side), "--steps", str(steps), *MODEL]
+        return run([*MPIRUN, "--bind-to", "none", "-n", str(ranks), *PEAK, *job])[1]
+
+    one, four = (peak(ranks, 141, 2) - peak(ranks, 4, 0) for ranks in [1, 4])
+    figures = f"{four / one:.0%}: {four:.0f} MiB above idle on each of 4 ranks, {one:.0f} on 1"
+    judge("memory per rank", figures, four <= 0.35 * one)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="benches/training/run", description=__doc__)
+    parser.add_argument("--ours", help=argparse.SUPPRESS)
+    parser.add_argument("--example", help=argparse.SUPPRESS)
+    groups = {
+        "dispatch": lambda: dispatch(arguments.ours),
+        "rows": lambda: beside_peer(arguments.ours, "rows", 1),
+        "product": lambda: beside_peer(arguments.ours, "product", 1),
+        "boxes": lambda: beside_peer(arguments.ours, "boxes", 4),
+        "step": lambda: step(arguments.example),
+        "scaling": lambda: scaling(arguments.example),
+        "memory": lambda: memory(arguments.example),
+    }
+    parser.add_argument("--only", nargs="+", choices=groups, default=list(groups))
+    arguments: argparse.Namespace = parser.parse_args()
+    for name in arguments.only:
+        groups[name]()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,106 @@
+//! Reduces each destination's incoming edges, in the order of their ids.
+
+use super::structure::{Graph, On};
+use crate::dispatch::{Backward, Handler, Keep, Op, Outputs, call};
+use crate::error::Result;
+use crate::local::number::accumulator;
+use crate::register;
+use crate::sharding::ReduceOp;
+use crate::tensor::{ShardTensor, Spec};
+
+/// How a node's incoming edges are combined. A node without any gets zeros.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Aggregation {
+    /// The sum.
+    Sum,
+    /// The mean.
+    Mean,
+    /// The maximum. Edges that tie share the gradient.
+    Max,
+    /// The minimum. Edges that tie share the gradient.
+    Min,
+}
+
+/// From a row for each edge to a row for each destination.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Aggregate {
+    /// The graph.
+    pub graph: Graph,
+    /// How rows are combined.
+    pub aggregation: Aggregation,
+}
+
+impl Op for Aggregate {
+    const NAME: &str = "aggregate";
+
+    fn check(&self, inputs: &[&Spec]) -> Result<()> {
+        self.graph.check(Self::NAME, inputs, &[On::Edges])
+    }
+
+    fn gradient(&self, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {
+        let (graph, g) = (&self.graph, backward.grad()?);
+        backward.each(|_| match self.aggregation {
+            Aggregation::Sum => graph.gather_destinations(&g),
+            Aggregation::Mean => graph.gather_destinations(&graph.per_edge(&g)?),
+            Aggregation::Max | Aggregation::Min => {
+                let wins = graph
+                    .gather_destinations(backward.output(0)?)?
+                    .eq(backward.input(0)?)?
+                    .to_dtype(g.dtype())?;
+                wins.mul(
+                    &graph
+                        .gather_destinations(&g.div(&graph.aggregate(&wins, Aggregation::Sum)?)?)?,
+                )
+            }
+        })
+    }
+
+    fn keep(&self) -> Keep {
+        if matches!(self.aggregation, Aggregation::Max | Aggregation::Min) {
+            Keep::All
+        } else {
+            Keep::Nothing
+        }
+    }
+}
+
+fn aggregate(
+    Aggregate { graph, aggregation }: &Aggregate,
+    inputs: &[&ShardTensor],
+) -> Result<Outputs> {
+    let op = match aggregation {
+        Aggregation::Sum | Aggregation::Mean => ReduceOp::Sum,
+        Aggregation::Max => ReduceOp::Max,
+        Aggregation::Min => ReduceOp::Min,
+    };
+    // A sum of 16-bit floats may overflow where their mean does not.
+    let edges = inputs[0].to_dtype(accumulator(inputs[0].dtype()))?;
+    let rows = graph.local().by_destination().reduce(
+        (&graph.rows(&edges, On::Edges)?).into(),
+        None,
+        op,
+    )?;
+    let total = graph.feature(&rows, On::Destinations, edges.spec())?.with_lineage(edges.lineage);
+    Ok(if *aggregation == Aggregation::Mean { graph.per_edge(&total)? } else { total }
+        .to_dtype(inputs[0].dtype())?
+        .into())
+}
+
+register!(Handler::new("local", aggregate));
+
+impl Graph {
+    /// Combines the rows of each destination's incoming edges. The result has the same bits on any
+    /// ranks and threads. Does not communicate.
+    pub fn aggregate(&self, edges: &ShardTensor, aggregation: Aggregation) -> Result<ShardTensor> {
+        call(Aggregate { graph: self.clone(), aggregation }, &[edges])
+    }
+
+    /// Divides each destination's row by its number of edges, or by 1.
+    pub(crate) fn per_edge(&self, totals: &ShardTensor) -> Result<ShardTensor> {
+        let mut dims = vec![1; totals.rank()];
+        dims[0] = totals.dims()[0];
+        totals.broadcast_div(&self.in_degrees(totals.dtype())?.maximum(1.)?.reshape(dims)?)
+    }
+}

@@ -1,0 +1,165 @@
+//! Copies node features onto edges.
+
+use super::aggregate::Aggregation;
+use super::structure::{Graph, On};
+use crate::dispatch::{Backward, Handler, Keep, Op, call};
+use crate::error::{Result, ensure};
+use crate::local::segments::{Segments, Table, gather_sum};
+use crate::local::unary::Unary;
+use crate::register;
+use crate::sharding::ReduceOp;
+use crate::tensor::{ShardTensor, Spec};
+
+/// Each edge's source's row.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct GatherSources {
+    /// The graph.
+    pub graph: Graph,
+}
+
+impl Op for GatherSources {
+    const NAME: &str = "gather_sources";
+
+    fn check(&self, inputs: &[&Spec]) -> Result<()> {
+        self.graph.check(Self::NAME, inputs, &[On::Sources])
+    }
+
+    fn gradient(&self, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {
+        backward.each(|_| self.graph.sum_into_sources(&backward.grad()?))
+    }
+
+    fn keep(&self) -> Keep {
+        Keep::Nothing
+    }
+}
+
+register!(Handler::<GatherSources>::new("halo", |GatherSources { graph }, inputs| {
+    let gather = |table: Table| gather_sum(table, graph.local().indices(), &[], false);
+    let (rows, _) = graph.during_exchange(&graph.share(inputs[0], On::Sources)?, gather)?;
+    Ok(graph.feature(&rows, On::Edges, inputs[0].spec())?.into())
+}));
+
+/// Each edge's destination's row.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct GatherDestinations {
+    /// The graph.
+    pub graph: Graph,
+}
+
+impl Op for GatherDestinations {
+    const NAME: &str = "gather_destinations";
+
+    fn check(&self, inputs: &[&Spec]) -> Result<()> {
+        self.graph.check(Self::NAME, inputs, &[On::Destinations])
+    }
+
+    fn gradient(&self, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {
+        backward.each(|_| self.graph.aggregate(&backward.grad()?, Aggregation::Sum))
+    }
+
+    fn keep(&self) -> Keep {
+        Keep::Nothing
+    }
+}
+
+register!(Handler::<GatherDestinations>::new("local", |GatherDestinations { graph }, inputs| {
+    let rows = gather_sum(
+        (&graph.rows(inputs[0], On::Destinations)?).into(),
+        graph.local().destination_rows()?,
+        &[],
+        false,
+    )?;
+    Ok(graph.feature(&rows, On::Edges, inputs[0].spec())?.into())
+}));
+
+/// `relu(source + destination + edge)` on each edge, in one pass. With it, a linear layer on the
+/// three side by side is applied to each node once, and not once for each of its edges.
+#[derive(Debug)]
+struct JoinEnds(Graph);
+
+impl Op for JoinEnds {
+    const NAME: &str = "join_ends";
+
+    fn check(&self, inputs: &[&Spec]) -> Result<()> {
+        self.0.check(Self::NAME, inputs, &[On::Sources, On::Destinations, On::Edges])?;
+        ensure!(
+            inputs.iter().all(|input| input.dims()[1..] == inputs[0].dims()[1..]),
+            Self::NAME,
+            "the rows of {inputs:?} differ in shape"
+        );
+        Ok(())
+    }
+
+    fn gradient(&self, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {
+        let g = backward.grad()?.times_slope(Unary::Relu, backward.output(0)?)?;
+        backward.each(|input| match input {
+            0 => self.0.sum_into_sources(&g),
+            1 => self.0.aggregate(&g, Aggregation::Sum),
+            _ => Ok(g.clone()),
+        })
+    }
+
+    fn keep(&self) -> Keep {
+        Keep::Outputs
+    }
+}
+
+register!(Handler::<JoinEnds>::new("halo", |JoinEnds(graph), inputs| {
+    let local = graph.local();
+    let others = [
+        (graph.rows(inputs[1], On::Destinations)?, Some(local.destination_rows()?)),
+        (graph.rows(inputs[2], On::Edges)?, None),
+    ];
+    let (rows, _) = graph.during_exchange(&graph.share(inputs[0], On::Sources)?, |table| {
+        gather_sum(table, local.indices(), &others, true)
+    })?;
+    Ok(graph.feature(&rows, On::Edges, inputs[0].spec())?.into())
+}));
+
+impl Graph {
+    /// For each edge, its source's row. Communicates the halo, and meanwhile does the other edges.
+    pub fn gather_sources(&self, sources: &ShardTensor) -> Result<ShardTensor> {
+        call(GatherSources { graph: self.clone() }, &[sources])
+    }
+
+    /// For each edge, its destination's row. Does not communicate.
+    pub fn gather_destinations(&self, destinations: &ShardTensor) -> Result<ShardTensor> {
+        call(GatherDestinations { graph: self.clone() }, &[destinations])
+    }
+
+    /// One round of message passing. `message` gets the source's and the destination's row of every
+    /// edge, and its results are aggregated into the destinations. Communicates the halo.
+    pub fn propagate(
+        &self,
+        sources: &ShardTensor,
+        destinations: &ShardTensor,
+        aggregation: Aggregation,
+        message: impl FnOnce(&ShardTensor, &ShardTensor) -> Result<ShardTensor>,
+    ) -> Result<ShardTensor> {
+        self.aggregate(
+            &message(&self.gather_sources(sources)?, &self.gather_destinations(destinations)?)?,
+            aggregation,
+        )
+    }
+
+    pub(crate) fn join_ends(
+        &self,
+        sources: &ShardTensor,
+        destinations: &ShardTensor,
+        edges: &ShardTensor,
+    ) -> Result<ShardTensor> {
+        call(JoinEnds(self.clone()), &[sources, destinations, edges])
+    }
+
+    /// The sum of each source's outgoing edges.
+    fn sum_into_sources(&self, edges: &ShardTensor) -> Result<ShardTensor> {
+        let by_source = self.local().by_source()?;
+        let segments = Segments { offsets: &by_source.offsets, rows: Some(&by_source.edges) };
+        self.return_halo(
+            &segments.reduce((&self.rows(edges, On::Edges)?).into(), None, ReduceOp::Sum)?,
+            edges.spec(),
+        )
+    }
+}

@@ -1,0 +1,108 @@
+//! The halo exchange: each source row that a rank reads from another crosses once, and its
+//! gradient is added back into the owner.
+
+use std::sync::Arc;
+
+use candle_core::Tensor;
+
+use super::structure::{Graph, Inner, On, wrap};
+use crate::dispatch::{Backward, Handler, Keep, Op, call};
+use crate::error::Result;
+use crate::fingerprint::fingerprint;
+use crate::local::binary::Binary;
+use crate::local::number::widen;
+use crate::local::rows::{Rows, join};
+use crate::local::segments::Table;
+use crate::register;
+use crate::tensor::{ShardTensor, Spec};
+
+#[derive(Debug)]
+struct WithHalo(Graph);
+
+impl Op for WithHalo {
+    const NAME: &str = "with_halo";
+
+    fn check(&self, inputs: &[&Spec]) -> Result<()> {
+        self.0.check(Self::NAME, inputs, &[On::Sources])
+    }
+
+    fn gradient(&self, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {
+        let rows = self.0.without_halo().rows(&backward.grad()?, On::Sources)?;
+        backward.each(|_| self.0.return_halo(&rows, backward.spec(0)?))
+    }
+
+    fn keep(&self) -> Keep {
+        Keep::Nothing
+    }
+}
+
+register!(Handler::<WithHalo>::new("halo", |WithHalo(graph), inputs| {
+    let own = graph.share(inputs[0], On::Sources)?;
+    Ok(wrap(
+        &join(&[own.clone(), graph.fetch_halo(&own)?], 0)?,
+        &graph.0.extended,
+        inputs[0].spec(),
+    )?
+    .into())
+}));
+
+impl Graph {
+    /// Source features with each rank's halo after its own rows. Communicates the halo.
+    ///
+    /// This rank's share is what [`LocalGraph::indices`](super::LocalGraph::indices) counts in.
+    pub fn with_halo(&self, sources: &ShardTensor) -> Result<ShardTensor> {
+        call(WithHalo(self.clone()), &[sources])
+    }
+
+    /// The same edges, from the rows of [`with_halo`](Self::with_halo). Ops on it do not communicate.
+    pub(crate) fn without_halo(&self) -> Self {
+        let Inner { mesh, destinations, edges, local, extended, lineage, .. } = &*self.0;
+        Self(Arc::new(Inner {
+            mesh: mesh.clone(),
+            sources: extended.clone(),
+            destinations: destinations.clone(),
+            edges: edges.clone(),
+            local: local.clone(),
+            halo: None,
+            extended: extended.clone(),
+            lineage: fingerprint(lineage),
+        }))
+    }
+
+    pub(super) fn fetch_halo(&self, own: &Tensor) -> Result<Tensor> {
+        self.0
+            .halo
+            .as_ref()
+            .map_or_else(|| Rows::Range(0..0).select(own, 0), |route| route.gather(own, 0))
+    }
+
+    /// Starts the exchange of a share, and runs `kernel` on its rows while the halo travels.
+    /// Also gives the halo.
+    pub(super) fn during_exchange(
+        &self,
+        share: &Tensor,
+        kernel: impl FnOnce(Table) -> Result<Tensor>,
+    ) -> Result<(Tensor, Option<Tensor>)> {
+        let (arriving, mut halo) =
+            (self.0.halo.as_ref().map(|route| route.start(share, 0)).transpose()?, None);
+        let kept = &mut halo;
+        let late = arriving.map(|arriving| {
+            Box::new(move || Ok(kept.insert(widen(&arriving()?)?).clone()))
+                as Box<dyn FnOnce() -> _>
+        });
+        Ok((kernel(Table { own: &widen(share)?, late })?, halo))
+    }
+
+    /// The gradient of source features, from that of own rows and halo together.
+    pub(super) fn return_halo(&self, rows: &Tensor, like: &Spec) -> Result<ShardTensor> {
+        let own = self.sources().share(self.mesh().comm()?.rank());
+        let mut total = Rows::Range(0..own).select(rows, 0)?;
+        if let Some(route) = &self.0.halo {
+            total = Binary::Add.apply(
+                &total,
+                &route.reverse(&Rows::Range(own..rows.dims()[0]).select(rows, 0)?, 0)?,
+            )?;
+        }
+        self.feature(&total, On::Sources, like)
+    }
+}

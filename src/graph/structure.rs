@@ -1,0 +1,235 @@
+//! What a rank holds of a graph.
+
+use std::fmt;
+use std::sync::{Arc, OnceLock};
+
+use candle_core::{DType, Device, Tensor};
+
+use crate::error::{Result, ensure};
+use crate::local::number::widen;
+use crate::local::rows::{Rows, id_tensor, reshape, tensor_ids, with_len};
+use crate::local::segments::Segments;
+use crate::ops::pointwise::check_floats;
+use crate::sharding::Split;
+use crate::tensor::{Route, ShardTensor, Spec};
+use crate::world::Mesh;
+
+/// A directed graph from source nodes to destination nodes, which may be the same, on a 1-D mesh.
+///
+/// A rank owns some destinations with all their incoming edges, and some sources. The sources that
+/// its edges read from other ranks are its *halo*. Features under any sharding are accepted, and
+/// those under the graph's own splits are not moved. Cloning is cheap.
+#[derive(Clone)]
+pub struct Graph(pub(super) Arc<Inner>);
+
+pub(super) struct Inner {
+    pub mesh: Mesh,
+    pub sources: Split,
+    pub destinations: Split,
+    pub edges: Split,
+    pub local: Arc<LocalGraph>,
+    /// The route to this rank's halo, unless no rank has one.
+    pub halo: Option<Route>,
+    /// Each rank's own sources and then its halo, as rows of one tensor.
+    pub extended: Split,
+    pub lineage: u64,
+}
+
+/// One rank's edges in compressed sparse columns, for handlers of your own. Edges are ordered by
+/// their destination's local row, and then by id.
+pub struct LocalGraph {
+    pub(super) offsets: Tensor,
+    pub(super) indices: Tensor,
+    pub(super) halo: Vec<usize>,
+    /// Own sources and halo together.
+    pub(super) source_rows: usize,
+    pub(super) destination_rows: OnceLock<Tensor>,
+    pub(super) by_source: OnceLock<BySource>,
+}
+
+/// The same edges in segments by their source, which gradients need.
+pub(super) struct BySource {
+    pub offsets: Tensor,
+    pub edges: Tensor,
+    pub destinations: Tensor,
+}
+
+/// Which of a graph's splits a feature has.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum On {
+    Sources,
+    Destinations,
+    Edges,
+}
+
+impl LocalGraph {
+    /// Where the edges of each local destination start, and then their end, as i64.
+    pub fn offsets(&self) -> &Tensor {
+        &self.offsets
+    }
+
+    /// Each edge's source, as a local row of [`Graph::with_halo`]'s result, in i64.
+    pub fn indices(&self) -> &Tensor {
+        &self.indices
+    }
+
+    /// The global ids of the halo's rows, which follow the rank's own sources.
+    pub fn halo_ids(&self) -> &[usize] {
+        &self.halo
+    }
+
+    pub(super) fn by_destination(&self) -> Segments<'_> {
+        Segments { offsets: &self.offsets, rows: None }
+    }
+
+    /// Each edge's destination.
+    pub(super) fn destination_rows(&self) -> Result<&Tensor> {
+        once(&self.destination_rows, || self.by_destination().owners())
+    }
+
+    pub(super) fn by_source(&self) -> Result<&BySource> {
+        once(&self.by_source, || {
+            let (offsets, edges) =
+                sort_into_segments(&tensor_ids(&self.indices)?, self.source_rows);
+            let (offsets, edges) = (
+                id_tensor(&offsets, self.offsets.device())?,
+                id_tensor(&edges, self.offsets.device())?,
+            );
+            Ok(BySource {
+                destinations: Rows::List(edges.clone()).select(self.destination_rows()?, 0)?,
+                offsets,
+                edges,
+            })
+        })
+    }
+}
+
+fn once<T>(cell: &OnceLock<T>, make: impl FnOnce() -> Result<T>) -> Result<&T> {
+    match cell.get() {
+        Some(value) => Ok(value),
+        None => make().map(|value| cell.get_or_init(|| value)),
+    }
+}
+
+/// A counting sort of entries by their segment: each segment's offset, and the entries in order.
+pub(super) fn sort_into_segments(segments: &[usize], count: usize) -> (Vec<usize>, Vec<usize>) {
+    let mut offsets = vec![0; count + 1];
+    segments.iter().for_each(|&segment| offsets[segment + 1] += 1);
+    (0..count).for_each(|segment| offsets[segment + 1] += offsets[segment]);
+    let (mut next, mut order) = (offsets.clone(), vec![0; segments.len()]);
+    for (entry, &segment) in segments.iter().enumerate() {
+        order[next[segment]] = entry;
+        next[segment] += 1;
+    }
+    (offsets, order)
+}
+
+impl Graph {
+    /// The ranks that hold the graph. Like the other accessors, it does not communicate.
+    pub fn mesh(&self) -> &Mesh {
+        &self.0.mesh
+    }
+
+    /// Who owns the source nodes. It converts to the sharding of their features.
+    pub fn sources(&self) -> &Split {
+        &self.0.sources
+    }
+
+    /// Who owns the destination nodes.
+    pub fn destinations(&self) -> &Split {
+        &self.0.destinations
+    }
+
+    /// Who owns the edges: the owners of their destinations.
+    pub fn edges(&self) -> &Split {
+        &self.0.edges
+    }
+
+    /// The rows that one halo exchange moves, over all ranks.
+    pub fn halo_rows(&self) -> usize {
+        self.0.extended.len() - self.sources().len()
+    }
+
+    /// This rank's edges.
+    pub fn local(&self) -> &LocalGraph {
+        &self.0.local
+    }
+
+    /// The number of edges into each destination, as a vector.
+    pub fn in_degrees(&self, dtype: DType) -> Result<ShardTensor> {
+        let degrees = tensor_ids(&self.local().offsets)?
+            .windows(2)
+            .map(|run| run[1] - run[0])
+            .collect::<Vec<_>>();
+        let spec = Spec::new(self.destinations().len(), dtype, self.mesh(), self.destinations())?;
+        Ok(ShardTensor::from_share(id_tensor(&degrees, &Device::Cpu)?.to_dtype(dtype)?, spec)?
+            .with_lineage(self.0.lineage))
+    }
+
+    fn split(&self, on: On) -> &Split {
+        match on {
+            On::Sources => self.sources(),
+            On::Destinations => self.destinations(),
+            On::Edges => self.edges(),
+        }
+    }
+
+    /// Checks that the inputs are float features with a row for each node or edge.
+    pub(super) fn check(&self, op: &'static str, inputs: &[&Spec], on: &[On]) -> Result<()> {
+        check_floats(op, inputs, on.len())?;
+        for (input, &on) in inputs.iter().zip(on) {
+            let (rows, what) = (self.split(on).len(), format!("{on:?}").to_lowercase());
+            ensure!(
+                input.mesh() == self.mesh(),
+                op,
+                "the graph is on {:?}, but the features on {:?}",
+                self.mesh(),
+                input.mesh()
+            );
+            ensure!(
+                input.dims().first() == Some(&rows),
+                op,
+                "the graph has {rows} {what}, but their features have shape {:?}",
+                input.dims()
+            );
+        }
+        Ok(())
+    }
+
+    /// This rank's rows of a feature, as a matrix in its own dtype.
+    pub(super) fn share(&self, feature: &ShardTensor, on: On) -> Result<Tensor> {
+        let share = feature.redistribute(self.split(on))?.local;
+        reshape(&share, &[share.dims()[0], share.dims()[1..].iter().product()])
+    }
+
+    /// The same in the dtype that kernels take.
+    pub(super) fn rows(&self, feature: &ShardTensor, on: On) -> Result<Tensor> {
+        widen(&self.share(feature, on)?)
+    }
+
+    /// A kernel's matrix as a feature, with the dtype and the row shape of `like`.
+    pub(super) fn feature(&self, rows: &Tensor, on: On, like: &Spec) -> Result<ShardTensor> {
+        wrap(rows, self.split(on), like)
+    }
+}
+
+pub(super) fn wrap(rows: &Tensor, split: &Split, like: &Spec) -> Result<ShardTensor> {
+    let spec = Spec::new(with_len(like.dims(), 0, split.len()), like.dtype(), like.mesh(), split)?;
+    ShardTensor::from_share(
+        reshape(&rows.to_dtype(like.dtype())?, spec.local_shape().dims())?,
+        spec,
+    )
+}
+
+/// The same on every rank, so that an op may hold a graph.
+impl fmt::Debug for Graph {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [sources, destinations, edges] =
+            [self.sources(), self.destinations(), self.edges()].map(Split::len);
+        write!(
+            f,
+            "Graph({sources} sources, {destinations} destinations, {edges} edges, {:016x})",
+            self.0.lineage
+        )
+    }
+}
