@@ -34,7 +34,9 @@ struct Transfer {
 
 impl Transfer {
     fn new(from: &ShardTensor, to: &ShardTensor, k: usize, weights: &Weights) -> Result<Self> {
-        let split = |points: &ShardTensor| points.sharding().split_of(0).expect("the rows are sharded").clone();
+        let split = |points: &ShardTensor| {
+            points.sharding().split_of(0).expect("the rows are sharded").clone()
+        };
         let graph = Graph::from_knn(&from.knn(to, k)?, (split(from), split(to)))?;
         Ok(Self {
             offsets: common::edge_features(&graph, from, to)?,
@@ -45,7 +47,8 @@ impl Transfer {
     }
 
     fn forward(&self, from: &ShardTensor, to: &ShardTensor) -> Result<ShardTensor> {
-        let [nodes, _] = self.block.forward(&self.graph, from, to, &self.encoder.forward(&self.offsets)?)?;
+        let [nodes, _] =
+            self.block.forward(&self.graph, from, to, &self.encoder.forward(&self.offsets)?)?;
         Ok(nodes)
     }
 }
@@ -53,7 +56,8 @@ impl Transfer {
 fn train(mesh: &Mesh) -> Result<Vec<f64>> {
     let (grid, coarse) = (sphere(2000, mesh)?, sphere(200, mesh)?);
     let axes = grid.to_dtype(DType::F32)?.chunk(3, 1)?;
-    let wave = |angle: f64| ((&axes[0] * (4. * angle.cos()))? + (&axes[1] * (4. * angle.sin()))?)?.sin();
+    let wave =
+        |angle: f64| ((&axes[0] * (4. * angle.cos()))? + (&axes[1] * (4. * angle.sin()))?)?.sin();
     let (now, later) = (ShardTensor::cat(&[&wave(0.)?, &axes[0], &axes[1]], 1)?, wave(0.3)?);
 
     let weights = Weights::seeded(3, mesh);

@@ -75,9 +75,13 @@ impl Sample {
         let points = ShardTensor::stack(&[(&nodes - (&row * side as f64)?)?, row], 1)?;
         let points = (points.to_dtype(DType::F64)? / (side - 1) as f64)?;
 
-        let corners = Tensor::new(&[0, 1, side + 1, 0, side + 1, side].map(|offset| offset as i64), mesh.world().device())?;
+        let corners = Tensor::new(
+            &[0, 1, side + 1, 0, side + 1, side].map(|offset| offset as i64),
+            mesh.world().device(),
+        )?;
         let first = (&squares + (&squares / (side - 1) as f64)?)?.unsqueeze(1)?;
-        let triangles = first.broadcast_add(&ShardTensor::from_full(&corners, mesh, mesh.replicated())?)?;
+        let triangles =
+            first.broadcast_add(&ShardTensor::from_full(&corners, mesh, mesh.replicated())?)?;
         let cells = Cells::polygons(&triangles.reshape(((), 3))?, side * side)?;
 
         let angles = (&points * TAU)?.chunk(2, 1)?;
@@ -87,7 +91,10 @@ impl Sample {
     fn read(file: &DataFile, field: &str) -> Result<Self> {
         let (points, cells) = (file.points()?, file.cells()?);
         if cells.count() == 0 {
-            return Err(Error::invalid("mesh", "the file has no cells; the point_cloud example trains on a scan"));
+            return Err(Error::invalid(
+                "mesh",
+                "the file has no cells; the point_cloud example trains on a scan",
+            ));
         }
         let field = file.field(field)?.to_dtype(DType::F64)?.reshape((points.dim(0)?, ()))?;
         Ok(Self { points, cells, field })
@@ -113,21 +120,44 @@ fn train(world: &World, arguments: &Arguments) -> Result<()> {
     let graph = sample.graph(arguments.partition)?;
     let say = |line: String| (world.rank() == 0 && !arguments.json).then(|| println!("{line}"));
     let [nodes, edges] = [graph.destinations().len(), graph.edges().len()];
-    say(format!("{nodes} nodes and {edges} edges on {} ranks, with {} halo rows", world.size(), graph.halo_rows()));
+    say(format!(
+        "{nodes} nodes and {edges} edges on {} ranks, with {} halo rows",
+        world.size(),
+        graph.halo_rows()
+    ));
 
-    let (points, field) = (sample.points.redistribute(graph.destinations())?, sample.field.redistribute(graph.destinations())?);
-    let (x, y, e) = (common::standardize(&points)?, common::standardize(&field)?, common::edge_features(&graph, &points, &points)?);
+    let (points, field) = (
+        sample.points.redistribute(graph.destinations())?,
+        sample.field.redistribute(graph.destinations())?,
+    );
+    let (x, y, e) = (
+        common::standardize(&points)?,
+        common::standardize(&field)?,
+        common::edge_features(&graph, &points, &points)?,
+    );
     let held_out = y.get_on_dim(1, 0)?.rand_like(0., 1.)?.lt(0.2)?.to_dtype(DType::F32)?;
     let training = (1. - &held_out)?;
-    let error = |output: &ShardTensor, nodes: &ShardTensor| ((output - &y)?.sqr()?.mean(1)? * nodes)?.sum_all()? / nodes.sum_all()?.maximum(1.)?;
+    let error = |output: &ShardTensor, nodes: &ShardTensor| {
+        ((output - &y)?.sqr()?.mean(1)? * nodes)?.sum_all()? / nodes.sum_all()?.maximum(1.)?
+    };
 
     let weights = Weights::seeded(0, &mesh);
-    let model = MeshGraphNet::new(x.dim(1)?, e.dim(1)?, y.dim(1)?, arguments.hidden, arguments.layers, &weights)?.recompute(arguments.recompute);
+    let model = MeshGraphNet::new(
+        x.dim(1)?,
+        e.dim(1)?,
+        y.dim(1)?,
+        arguments.hidden,
+        arguments.layers,
+        &weights,
+    )?
+    .recompute(arguments.recompute);
     let mut optimizer = AdamW::new(weights.params(), 0.).weight_decay(0.);
     let (mut losses, mut seconds, before) = (Vec::new(), Vec::new(), world.traffic());
     for step in 0..arguments.steps {
         let start = Instant::now();
-        optimizer.set_learning_rate(0.1 / arguments.hidden.max(32) as f64 * (1. - step as f64 / 1000.).max(0.1));
+        optimizer.set_learning_rate(
+            0.1 / arguments.hidden.max(32) as f64 * (1. - step as f64 / 1000.).max(0.1),
+        );
         let output = model.forward(&graph, &x, &e)?;
         let loss = error(&output, &training)?;
         optimizer.backward_step(&loss)?;
@@ -135,28 +165,53 @@ fn train(world: &World, arguments: &Arguments) -> Result<()> {
         seconds.push(start.elapsed().as_secs_f64());
         if !arguments.json && step % arguments.steps.div_ceil(10) == 0 {
             let held_out = error(&output.detach(), &held_out)?.to_scalar::<f32>()?;
-            say(format!("step {step:5}  loss {:.5}  held-out error {held_out:.5}  {:.3} s", losses[step], seconds[step]));
+            say(format!(
+                "step {step:5}  loss {:.5}  held-out error {held_out:.5}  {:.3} s",
+                losses[step], seconds[step]
+            ));
         }
     }
     let sent = Tensor::new((world.traffic() - before).bytes() as i64, world.device())?;
-    let bytes_per_step = world.comm().all_reduce(&sent, ReduceOp::Sum)?.to_scalar::<i64>()? / arguments.steps.max(1) as i64;
+    let bytes_per_step = world.comm().all_reduce(&sent, ReduceOp::Sum)?.to_scalar::<i64>()?
+        / arguments.steps.max(1) as i64;
 
     let output = no_grad(|| model.forward(&graph, &x, &e))?;
     let held_out = error(&output, &held_out)?.to_scalar::<f32>()?;
     say(format!("held-out error {held_out:.5}, where always predicting the mean gives 1"));
-    if let Some(path) = arguments.output.clone().or((!arguments.json).then(|| "prediction.vtu".into())) {
-        let prediction = output.to_dtype(DType::F64)?.broadcast_mul(&field.var_keepdim(0)?.sqrt()?)?.broadcast_add(&field.mean_keepdim(0)?)?;
-        let mine = Tensor::full(world.rank() as u32, graph.destinations().shares()[world.rank()], world.device())?;
+    if let Some(path) =
+        arguments.output.clone().or((!arguments.json).then(|| "prediction.vtu".into()))
+    {
+        let prediction = output
+            .to_dtype(DType::F64)?
+            .broadcast_mul(&field.var_keepdim(0)?.sqrt()?)?
+            .broadcast_add(&field.mean_keepdim(0)?)?;
+        let mine = Tensor::full(
+            world.rank() as u32,
+            graph.destinations().shares()[world.rank()],
+            world.device(),
+        )?;
         let rank = ShardTensor::from_local(mine, &mesh, graph.destinations())?;
-        io::write_vtu(&path, &points, Some(&sample.cells), &[("prediction", &prediction), ("target", &field), ("rank", &rank)])?;
+        io::write_vtu(
+            &path,
+            &points,
+            Some(&sample.cells),
+            &[("prediction", &prediction), ("target", &field), ("rank", &rank)],
+        )?;
         say(format!("wrote {}", path.display()));
     }
     if arguments.json && world.rank() == 0 {
-        println!("{}", serde_json::json!({"losses": losses, "step_seconds": seconds, "bytes_per_step": bytes_per_step}));
+        println!(
+            "{}",
+            serde_json::json!({"losses": losses, "step_seconds": seconds, "bytes_per_step": bytes_per_step})
+        );
     }
     // A few steps need not have learned anything yet.
     let limit = if arguments.steps >= 100 { 1. } else { f32::INFINITY };
-    if held_out < limit { Ok(()) } else { Err(Error::invalid("training", format!("the held-out error is {held_out}"))) }
+    if held_out < limit {
+        Ok(())
+    } else {
+        Err(Error::invalid("training", format!("the held-out error is {held_out}")))
+    }
 }
 
 fn main() -> ExitCode {

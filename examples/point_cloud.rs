@@ -51,7 +51,8 @@ fn train(mesh: &Mesh, arguments: &Arguments) -> Result<Vec<f64>> {
 
     let split = noisy.sharding().split_of(0).expect("the rows are sharded").clone();
     let graph = Graph::from_knn(&noisy.knn_with(&noisy, 8, &others)?, split)?;
-    let (offsets, noise) = (common::edge_features(&graph, &noisy, &noisy)?, noise.to_dtype(DType::F32)?);
+    let (offsets, noise) =
+        (common::edge_features(&graph, &noisy, &noisy)?, noise.to_dtype(DType::F32)?);
 
     // Each point guesses its own noise from where its neighbors lie.
     let weights = Weights::seeded(2, mesh);
@@ -59,7 +60,8 @@ fn train(mesh: &Mesh, arguments: &Arguments) -> Result<Vec<f64>> {
     let on_points = Mlp::new(&[32, 32, noise.dim(1)?], &weights.pp("points"))?;
     let mut optimizer = AdamW::new(weights.params(), 5e-3);
     let step = |_| {
-        let guess = graph.aggregate(&on_edges.forward(&offsets)?, Aggregation::Mean)?.apply(&on_points)?;
+        let guess =
+            graph.aggregate(&on_edges.forward(&offsets)?, Aggregation::Mean)?.apply(&on_points)?;
         let loss = loss::mse(&guess, &noise)?;
         optimizer.backward_step(&loss)?;
         Ok(f64::from(loss.to_scalar::<f32>()?))

@@ -8,8 +8,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What went wrong.
 ///
-/// [`Invalid`](Error::Invalid) is the same on every rank, so a program may handle it and go on.
-/// Any other error from an op or a collective has poisoned the world.
+/// [`Invalid`](Error::Invalid) and [`File`](Error::File) are the same on every rank, so a program
+/// may handle them and go on. Any other error from an op or a collective has poisoned the world.
 #[derive(thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {

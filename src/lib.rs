@@ -33,3 +33,11 @@ pub use ops::search;
 pub use sharding::{Placement, ReduceOp, Sharding, Split};
 pub use tensor::{Route, RowStore, ShardTensor, Spec};
 pub use world::{Launcher, Mesh, World, exit_code, launch};
+
+/// The pages whose programs `cargo test` runs.
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/concepts.md")]
+#[doc = include_str!("../docs/handlers.md")]
+#[doc = include_str!("../docs/training.md")]
+struct Manual;

@@ -25,10 +25,14 @@ fn dispatch(mesh: &Mesh) -> Result<Value> {
     let each = |seconds: f64| seconds / CALLS as f64;
     let (x, mut clock) = (ones(&[8, 8])?, f64::INFINITY);
     let plain = x.to_local()?;
-    let candle = best(50, || (0..CALLS).try_for_each(|_| black_box(&plain).add(&plain).map(drop)).map_err(Into::into))?;
+    let candle = best(50, || {
+        (0..CALLS).try_for_each(|_| black_box(&plain).add(&plain).map(drop)).map_err(Into::into)
+    })?;
     let ours = best(50, || (0..CALLS).try_for_each(|_| black_box(&x).add(&x).map(drop)))?;
     // A shape is new only once, so each is timed alone: 64 elements in 4 dims, in every way.
-    let exponents = (0..7 * 7 * 7).map(|at| [at % 7, at / 7 % 7, at / 49]).filter(|powers| powers.iter().sum::<usize>() <= 6);
+    let exponents = (0..7 * 7 * 7)
+        .map(|at| [at % 7, at / 7 % 7, at / 49])
+        .filter(|powers| powers.iter().sum::<usize>() <= 6);
     let mut times = Vec::new();
     for [a, b, c] in exponents {
         let x = ones(&[1 << a, 1 << b, 1 << c, 64 >> (a + b + c)])?;
@@ -36,15 +40,21 @@ fn dispatch(mesh: &Mesh) -> Result<Value> {
         clock = clock.min(best(20, || Ok(()))?);
     }
     times.sort_by(f64::total_cmp);
-    Ok(json!({"candle": each(candle), "same shape": each(ours), "new shape": times[times.len() / 2] - clock}))
+    Ok(
+        json!({"candle": each(candle), "same shape": each(ours), "new shape": times[times.len() / 2] - clock}),
+    )
 }
 
 /// Forward and backward on 50,000 rows of 128, under a given gradient.
 fn rows(mesh: &Mesh) -> Result<Value> {
     let random = |dims: &[usize], placement| ShardTensor::randn(0f32, 1., dims, mesh, &[placement]);
-    let (x, gradient) = (random(&[50_000, 128], Shard(0))?.requires_grad(), random(&[50_000, 128], Shard(0))?);
-    let (weight, bias) = (random(&[128], Replicate)?.requires_grad(), random(&[128], Replicate)?.requires_grad());
-    let time = |forward: &dyn Fn() -> Result<ShardTensor>| best(15, || forward()?.backward_with(&gradient));
+    let (x, gradient) =
+        (random(&[50_000, 128], Shard(0))?.requires_grad(), random(&[50_000, 128], Shard(0))?);
+    let (weight, bias) =
+        (random(&[128], Replicate)?.requires_grad(), random(&[128], Replicate)?.requires_grad());
+    let time = |forward: &dyn Fn() -> Result<ShardTensor>| {
+        best(15, || forward()?.backward_with(&gradient))
+    };
     Ok(json!({
         "layer norm": time(&|| x.layer_norm(&weight, &bias, 1e-5))?,
         "gelu": time(&|| x.gelu_erf())?,
@@ -65,8 +75,11 @@ fn banded(nodes: usize, mesh: &Mesh) -> Result<[ShardTensor; 2]> {
 fn boxes(mesh: &Mesh) -> Result<Value> {
     let [offsets, indices] = banded(1_000_000, mesh)?;
     let points = ShardTensor::rand(0f32, 1., (1_000_000, 3), mesh, &[Replicate])?;
-    let halves = [(None, Some(0.5)), (Some(0.5), None)].map(|(min, max)| Bounds::new(&[min, None, None], &[max, None, None]));
-    Ok(json!({"boxes": best(5, || Graph::from_csc(&offsets, &indices, partition::boxes(&points, &halves)?))?}))
+    let halves = [(None, Some(0.5)), (Some(0.5), None)]
+        .map(|(min, max)| Bounds::new(&[min, None, None], &[max, None, None]));
+    Ok(
+        json!({"boxes": best(5, || Graph::from_csc(&offsets, &indices, partition::boxes(&points, &halves)?))?}),
+    )
 }
 
 fn product(mesh: &Mesh) -> Result<Value> {

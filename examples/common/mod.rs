@@ -48,8 +48,14 @@ pub fn standardize(x: &ShardTensor) -> Result<ShardTensor> {
 }
 
 /// Each edge's offset and length, in f32 and in units of the mean length.
-pub fn edge_features(graph: &Graph, sources: &ShardTensor, destinations: &ShardTensor) -> Result<ShardTensor> {
+pub fn edge_features(
+    graph: &Graph,
+    sources: &ShardTensor,
+    destinations: &ShardTensor,
+) -> Result<ShardTensor> {
     let offsets = (graph.gather_sources(sources)? - graph.gather_destinations(destinations)?)?;
     let lengths = offsets.sqr()?.sum_keepdim(1)?.sqrt()?;
-    ShardTensor::cat(&[&offsets, &lengths], 1)?.broadcast_div(&lengths.mean_all()?)?.to_dtype(DType::F32)
+    ShardTensor::cat(&[&offsets, &lengths], 1)?
+        .broadcast_div(&lengths.mean_all()?)?
+        .to_dtype(DType::F32)
 }

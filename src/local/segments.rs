@@ -150,13 +150,11 @@ impl Segments<'_> {
         if op != ReduceOp::Sum {
             // A scan by doubling leaves each segment's extreme in its first entry, which alone is summed.
             let same = |reach| {
-                Ok::<_, candle_core::Error>(
-                    owners
-                        .narrow(0, 0, entries - reach)?
-                        .eq(&owners.narrow(0, reach, entries - reach)?)?
-                        .unsqueeze(1)?
-                        .broadcast_as((entries - reach, width))?,
-                )
+                let (near, far) = (
+                    owners.narrow(0, 0, entries - reach)?,
+                    owners.narrow(0, reach, entries - reach)?,
+                );
+                near.eq(&far)?.unsqueeze(1)?.broadcast_as((entries - reach, width))
             };
             let better = if op == ReduceOp::Min { Binary::Minimum } else { Binary::Maximum };
             for reach in std::iter::successors(Some(1), |reach| Some(2 * reach))

@@ -125,8 +125,9 @@ impl Sharding {
         Self { axes: axes.collect(), stray: self.stray }
     }
 
-    /// The same with nothing left to reduce.
-    pub(crate) fn reduced(&self) -> Self {
+    /// The same with `Replicate` in place of `Partial`.
+    #[must_use]
+    pub fn reduced(&self) -> Self {
         self.map(|along| along.partial().map(|_| Along::REPLICATE))
     }
 

@@ -49,7 +49,8 @@ fn skip<T>(name: &str) -> Option<T> {
     assert!(env::var_os("CI").is_none(), "CI needs {name}");
     let test = std::thread::current().name().unwrap_or_default().to_owned();
     // Not `eprintln`, which the harness would hide.
-    writeln!(std::io::stderr(), "skipped: {test} under {name}, which is not installed").unwrap();
+    writeln!(std::io::stderr().lock(), "skipped: {test} under {name}, which is not installed")
+        .unwrap();
     None
 }
 

@@ -292,8 +292,18 @@ fn empty_tensors(coverage: &mut Coverage) {
 
 #[test]
 fn every_registered_op_passes_the_checker() {
-    let families =
-        [pointwise, reductions, contractions, views, indexing, generated, searches, graph_ops, graph_layers, empty_tensors];
+    let families = [
+        pointwise,
+        reductions,
+        contractions,
+        views,
+        indexing,
+        generated,
+        searches,
+        graph_ops,
+        graph_layers,
+        empty_tensors,
+    ];
     let run = |family: fn(&mut Coverage)| {
         let mut coverage = Coverage::default();
         family(&mut coverage);
