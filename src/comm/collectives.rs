@@ -7,6 +7,7 @@ use candle_core::{DType, Shape, Tensor};
 
 use super::communicator::Communicator;
 use super::endpoint::Line;
+use super::fabric::Flight;
 use super::header::Header;
 use super::parcel::Pending;
 use super::traffic::Kind;
@@ -30,7 +31,7 @@ impl Communicator {
         let details = format_args!("of {dtype:?} from rank {root}");
         self.collective(Kind::Broadcast, details, bytes, |line, header| {
             let plan = Plan::Broadcast { tensor: tensor.as_ref(), shape: &shapes[0], root };
-            if let Some(mut copy) = self.offload(line, dtype, plan)? {
+            if let Some(mut copy) = self.offload(line, &header, dtype, plan)? {
                 return Ok(copy.swap_remove(0));
             }
             let part = tensor.map_or_else(|| self.nothing(dtype), Ok)?;
@@ -165,7 +166,7 @@ impl Communicator {
         parts: &[Tensor],
         shapes: &[Shape],
     ) -> Result<Vec<Tensor>> {
-        match self.offload(line, parts[0].dtype(), Plan::AllToAll { parts, shapes })? {
+        match self.offload(line, header, parts[0].dtype(), Plan::AllToAll { parts, shapes })? {
             Some(received) => Ok(received),
             None => self.post_parts(line, header, parts, shapes)?.finish(line),
         }
@@ -179,7 +180,7 @@ impl Communicator {
         tensor: &Tensor,
         shapes: &[Shape],
     ) -> Result<Vec<Tensor>> {
-        match self.offload(line, tensor.dtype(), Plan::AllGather { tensor, shapes })? {
+        match self.offload(line, header, tensor.dtype(), Plan::AllGather { tensor, shapes })? {
             Some(received) => Ok(received),
             None => self.exchange(line, header, &vec![tensor.clone(); self.size()], shapes),
         }
@@ -187,13 +188,21 @@ impl Communicator {
 
     pub(super) fn offload(
         &self,
-        line: &Line,
+        line: &mut Line,
+        header: &Header,
         dtype: DType,
         plan: Plan,
     ) -> Result<Option<Vec<Tensor>>> {
-        match self.size() {
-            1 => Ok(None),
-            _ => line.transport.offload(&self.group, dtype, plan),
+        if self.has_fabric() {
+            let flight =
+                self.fly(line, header, |fabric, call| fabric.offload(call, dtype, plan))?;
+            let Some(Flight { ticket, tensors }) = flight else { return Ok(None) };
+            line.with_fabric(|fabric, line| fabric.land(line, &header.call, ticket))?;
+            Ok(Some(tensors))
+        } else if self.size() > 1 && self.device().is_cpu() {
+            line.transport.offload(&self.group, dtype, plan)
+        } else {
+            Ok(None)
         }
     }
 

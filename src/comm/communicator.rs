@@ -100,7 +100,7 @@ impl Communicator {
     }
 
     pub(crate) fn transport(&self) -> &'static str {
-        self.endpoint.transport.name()
+        self.endpoint.fabric.get().copied().unwrap_or(self.endpoint.transport.name())
     }
 
     /// A number that is new in this group, and the same on all its ranks. A collective that

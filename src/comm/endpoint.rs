@@ -9,6 +9,7 @@ use candle_core::{Device, Tensor};
 use parking_lot::{Mutex, MutexGuard};
 
 use super::deadlock::{Probe, Wait};
+use super::fabric::Fabric;
 use super::letter::{Channel, Failure, Letter, Mail};
 use super::scope::Scope;
 use super::traffic::{Kind, Traffic};
@@ -16,6 +17,7 @@ use super::transport::Transport;
 use super::window::Ledger;
 use crate::error::{Error, Result};
 use crate::local::device::DeviceKind;
+use crate::local::rows::to_host;
 
 /// How long a rank waits before it first probes for a deadlock. The pause then doubles.
 const FIRST_PROBE: Duration = Duration::from_millis(100);
@@ -26,6 +28,9 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 pub(crate) struct Settings {
     pub timeout: Duration,
     pub device: DeviceKind,
+    /// Whether NCCL is forbidden, or wanted even by a lone rank.
+    #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
+    pub nccl: Option<bool>,
     /// Whether collectives compare their headers.
     pub checks: bool,
     /// Whether an op may not gather its inputs for want of a sharded handler.
@@ -37,6 +42,8 @@ pub(crate) struct Endpoint {
     pub settings: Settings,
     /// Known once the ranks have met.
     pub(super) device: OnceLock<Device>,
+    /// The name of the fabric, if there is one.
+    pub(super) fabric: OnceLock<&'static str>,
     state: Mutex<State>,
 }
 
@@ -45,6 +52,7 @@ struct State {
     /// The one thread that may communicate, until the job ends.
     owner: Option<ThreadId>,
     failure: Option<Failure>,
+    fabric: Option<Box<dyn Fabric>>,
     peers: HashMap<usize, Peer>,
     /// How many collectives each group has begun.
     sequences: HashMap<u64, u64>,
@@ -87,11 +95,23 @@ impl Endpoint {
     /// An endpoint that belongs to the calling thread, until another adopts it.
     pub fn new(transport: Box<dyn Transport>, settings: Settings) -> Self {
         let state = State { owner: Some(thread::current().id()), ..State::default() };
-        Self { transport, settings, device: OnceLock::new(), state: Mutex::new(state) }
+        Self {
+            transport,
+            settings,
+            device: OnceLock::new(),
+            fabric: OnceLock::new(),
+            state: Mutex::new(state),
+        }
     }
 
     pub fn adopt(&self) {
         self.state.lock().owner = Some(thread::current().id());
+    }
+
+    #[cfg(feature = "nccl")]
+    pub(super) fn attach(&self, name: &'static str, fabric: Box<dyn Fabric>) {
+        self.fabric.get_or_init(|| name);
+        self.state.lock().fabric = Some(fabric);
     }
 
     pub fn traffic(&self) -> Traffic {
@@ -131,6 +151,7 @@ impl Endpoint {
     pub fn close(&self) -> Result<()> {
         let mut line = self.line();
         line.state.owner = None;
+        line.state.fabric = None;
         let late = self.transport.close(line.state.failure.as_ref())?;
         line.check()?;
         late.into_iter().try_for_each(|mail| line.file(mail))?;
@@ -173,7 +194,46 @@ impl Line<'_> {
 
     pub fn post(&mut self, to: usize, letter: Letter, tensors: Vec<Tensor>) -> Result<()> {
         self.peer(to).sent += 1;
-        self.transport.post(to, letter, tensors)
+        self.transport.post(to, letter, tensors.iter().map(to_host).collect::<Result<_>>()?)
+    }
+
+    /// Lends the fabric.
+    pub fn with_fabric<T>(
+        &mut self,
+        transfer: impl FnOnce(&mut dyn Fabric, &mut Self) -> Result<T>,
+    ) -> Result<T> {
+        let mut fabric =
+            self.state.fabric.take().ok_or_else(|| Error::other("there is no fabric"))?;
+        let result = transfer(&mut *fabric, self);
+        self.state.fabric = Some(fabric);
+        result
+    }
+
+    /// Waits for something other than a letter, until the job fails or the time is up.
+    #[cfg(feature = "nccl")]
+    pub fn poll(
+        &mut self,
+        library: &'static str,
+        call: &str,
+        done: impl Fn() -> Result<bool>,
+    ) -> Result<()> {
+        let start = Instant::now();
+        loop {
+            // A peer that fails says why before it aborts, and its word is the better one.
+            let done = done();
+            self.catch_up()?;
+            if done? {
+                return Ok(());
+            }
+            if start.elapsed() >= self.settings.timeout {
+                let seconds = self.settings.timeout.as_secs_f64();
+                let reason = format!(
+                    "timed out after {seconds} s in {call} (SHARDTENSOR_TIMEOUT sets the limit)"
+                );
+                return Err(Error::Transport { library, reason });
+            }
+            super::transport::pause(start);
+        }
     }
 
     /// Waits for the first letter from a rank that `wanted` picks.
@@ -279,9 +339,14 @@ impl Line<'_> {
     }
 
     fn poison(&mut self, error: &Error) {
-        if self.state.failure.is_some() || self.state.owner.is_none() {
-            return;
+        if self.state.failure.is_none() && self.state.owner.is_some() {
+            self.announce(error);
         }
+        // A transfer that waits for a failed rank would keep the GPU busy for good.
+        self.state.fabric = None;
+    }
+
+    fn announce(&mut self, error: &Error) {
         let cause = match (Scope::current(), error) {
             (
                 Some((op, _)),

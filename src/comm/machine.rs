@@ -9,6 +9,9 @@ use super::communicator::Communicator;
 use crate::error::{Result, ensure};
 use crate::local::device::DeviceKind;
 
+/// What messages call the first collectives of a job.
+pub(super) const START: &str = "the start of the job";
+
 /// Where a rank runs.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Seat {
@@ -25,7 +28,7 @@ impl Seat {
     /// machine. Collective.
     pub fn take(world: &Communicator) -> Result<usize> {
         let device = world.endpoint.settings.device;
-        let seats = world.share("the start of the job", &Self::here(device))?;
+        let seats = world.share(START, &Self::here(device))?;
         for (rank, seat) in seats.iter().enumerate() {
             let (first, other) = (seats[0].device, seat.device);
             ensure!(first == other, "launch", "rank 0 runs on {first}, but rank {rank} on {other}");
@@ -34,6 +37,10 @@ impl Seat {
         let slot = seats[..world.rank()].iter().filter(|seat| seat.host == mine.host).count();
         let device = device.open(slot)?;
         world.endpoint.device.get_or_init(|| device);
+        #[cfg(feature = "cuda")]
+        if world.device().is_cuda() {
+            world.connect_gpus(&mine.host)?;
+        }
         Ok(mine.threads_among(&seats))
     }
 
@@ -58,7 +65,7 @@ impl Seat {
     }
 }
 
-fn host_name() -> String {
+pub(super) fn host_name() -> String {
     let mut name = [0u8; 256];
     // SAFETY: the length given is less than the buffer's, so a NUL remains.
     unsafe { libc::gethostname(name.as_mut_ptr().cast(), name.len() - 1) };

@@ -7,11 +7,15 @@ mod collectives;
 mod communicator;
 mod deadlock;
 mod endpoint;
+mod environment;
+mod fabric;
 mod header;
 mod letter;
 mod link;
 mod machine;
 mod mpi;
+#[cfg(feature = "nccl")]
+mod nccl;
 mod parcel;
 mod reductions;
 mod scope;
@@ -23,6 +27,7 @@ mod window;
 
 pub use communicator::Communicator;
 pub(crate) use endpoint::{Endpoint, Settings};
+pub use environment::Environment;
 pub(crate) use machine::Seat;
 pub(crate) use mpi::MpiLauncher;
 pub use parcel::Pending;

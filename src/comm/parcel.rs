@@ -4,6 +4,7 @@ use candle_core::{DType, Shape, Tensor};
 
 use super::communicator::Communicator;
 use super::endpoint::Line;
+use super::fabric::Flight;
 use super::header::Header;
 use super::letter::{Channel, Letter};
 use super::traffic::Kind;
@@ -17,6 +18,8 @@ pub struct Pending {
     comm: Communicator,
     header: Header,
     sources: Vec<Source>,
+    /// The fabric's transfer, which is still filling tensors that count as here.
+    ticket: Option<u64>,
 }
 
 enum Source {
@@ -33,6 +36,9 @@ impl Pending {
     }
 
     pub(super) fn finish(self, line: &mut Line) -> Result<Vec<Tensor>> {
+        if let Some(ticket) = self.ticket {
+            line.with_fabric(|fabric, line| fabric.land(line, &self.header.call, ticket))?;
+        }
         let mut tensors = Vec::with_capacity(self.sources.len());
         for source in self.sources {
             match source {
@@ -97,18 +103,24 @@ impl Communicator {
         let dtypes: Vec<DType> = tensors.iter().map(Tensor::dtype).collect();
         let (rank, size) = (self.rank(), self.size());
         let bytes = if size == 1 { 0 } else { tensors.iter().map(byte_len).sum() };
+        let (next, previous) = ((rank + 1) % size, (rank + size - 1) % size);
+        let dims = || tensors.iter().map(|tensor| tensor.dims().to_vec()).collect::<Vec<_>>();
+        // A fabric's receiver must know the shapes beforehand.
+        let coming = self.has_fabric().then(|| self.share("ring_shift", &dims())).transpose()?;
         self.collective(Kind::RingShift, format_args!("of {dtypes:?}"), bytes, |line, header| {
+            if let Some(mut coming) = coming {
+                let sends = tensors.into_iter().map(|tensor| (next, tensor));
+                let coming = coming.swap_remove(previous).into_iter().zip(&dtypes);
+                let receives = coming.map(|(dims, &dtype)| (previous, dims.into(), dtype));
+                return self.post_on_fabric(line, &header, sends.collect(), receives.collect());
+            }
             let sources = if size == 1 {
                 tensors.into_iter().map(Source::Here).collect()
             } else {
-                line.post(
-                    self.group.ranks[(rank + 1) % size],
-                    Letter::Parcel(header.channel()),
-                    tensors,
-                )?;
-                vec![Source::Rank((rank + size - 1) % size, None)]
+                line.post(self.group.ranks[next], Letter::Parcel(header.channel()), tensors)?;
+                vec![Source::Rank(previous, None)]
             };
-            Ok(Pending { comm: self.clone(), header, sources })
+            Ok(Pending { comm: self.clone(), header, sources, ticket: None })
         })
     }
 
@@ -120,6 +132,17 @@ impl Communicator {
         parts: &[Tensor],
         shapes: &[Shape],
     ) -> Result<Pending> {
+        if self.has_fabric() {
+            let own = Some(self.rank()).filter(|_| self.size() > 1);
+            let others = || (0..self.size()).filter(|&rank| Some(rank) != own);
+            let sends = others().map(|to| (to, parts[to].clone())).collect();
+            let receives = others().map(|from| (from, shapes[from].clone(), parts[from].dtype()));
+            let mut pending = self.post_on_fabric(line, header, sends, receives.collect())?;
+            if let Some(own) = own {
+                pending.sources.insert(own, self.own_part(&parts[own], &shapes[own])?);
+            }
+            return Ok(pending);
+        }
         let mut sources = Vec::with_capacity(parts.len());
         for (rank, (part, shape)) in parts.iter().zip(shapes).enumerate() {
             if rank != self.rank() && part.elem_count() > 0 {
@@ -129,13 +152,41 @@ impl Communicator {
                     vec![part.clone()],
                 )?;
             }
-            sources.push(match shape.elem_count() {
-                0 => Source::Here(host::zeros(shape, part.dtype(), self.device())?),
-                _ if rank == self.rank() => Source::Here(part.clone()),
-                _ => Source::Rank(rank, Some((shape.clone(), part.dtype()))),
+            sources.push(match rank == self.rank() || shape.elem_count() == 0 {
+                true => self.own_part(part, shape)?,
+                false => Source::Rank(rank, Some((shape.clone(), part.dtype()))),
             });
         }
-        Ok(Pending { comm: self.clone(), header: header.clone(), sources })
+        Ok(Pending { comm: self.clone(), header: header.clone(), sources, ticket: None })
+    }
+
+    /// A part that does not travel: the caller's own, or nothing.
+    fn own_part(&self, part: &Tensor, shape: &Shape) -> Result<Source> {
+        Ok(Source::Here(match shape.elem_count() {
+            0 => host::zeros(shape, part.dtype(), self.device())?,
+            _ => part.clone(),
+        }))
+    }
+
+    fn post_on_fabric(
+        &self,
+        line: &mut Line,
+        header: &Header,
+        mut sends: Vec<(usize, Tensor)>,
+        receives: Vec<(usize, Shape, DType)>,
+    ) -> Result<Pending> {
+        sends.retain(|(_, tensor)| tensor.elem_count() > 0);
+        let mut filled = receives.clone();
+        filled.retain(|(_, shape, _)| shape.elem_count() > 0);
+        let Flight { ticket, tensors } =
+            self.fly(line, header, |fabric, call| fabric.exchange(call, &sends, &filled))?;
+        let mut tensors = tensors.into_iter();
+        let sources = receives.iter().map(|(_, shape, dtype)| {
+            let filled = if shape.elem_count() > 0 { tensors.next() } else { None };
+            filled.map_or_else(|| host::zeros(shape, *dtype, self.device()), Ok).map(Source::Here)
+        });
+        let sources = sources.collect::<Result<_>>()?;
+        Ok(Pending { comm: self.clone(), header: header.clone(), sources, ticket: Some(ticket) })
     }
 
     pub(super) fn take(
@@ -161,8 +212,9 @@ impl Communicator {
                     tensor.dtype()
                 )));
             }
-            let moved = tensor.detach().to_device(self.device())?;
-            if tensor.track_op() || !moved.is_contiguous() { compact(&moved) } else { Ok(moved) }
+            let own = tensor.detach();
+            let own = if tensor.track_op() || !own.is_contiguous() { compact(&own)? } else { own };
+            Ok(own.to_device(self.device())?)
         };
         packed().map_err(|error| self.fail(op, error.to_string()))
     }

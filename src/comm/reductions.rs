@@ -24,9 +24,12 @@ impl Communicator {
         let (dtype, shape) = (tensor.dtype(), tensor.shape());
         let details = format_args!("by {op} of {dtype:?} {shape:?}");
         self.collective(Kind::AllReduce, details, self.bytes_of_term(&tensor), |line, header| {
-            if let Some(mut total) =
-                self.offload(line, dtype, Plan::Reduce { tensor: &tensor, op, root: None })?
-            {
+            if let Some(mut total) = self.offload(
+                line,
+                &header,
+                dtype,
+                Plan::Reduce { tensor: &tensor, op, root: None },
+            )? {
                 return Ok(total.swap_remove(0));
             }
             if self.size() <= 2 || byte_len(&tensor) * self.size() <= SMALL {
@@ -52,9 +55,12 @@ impl Communicator {
         let details = format_args!("by {op} of {dtype:?} {:?} to rank {root}", tensor.shape());
         let bytes = if at_root { 0 } else { byte_len(&tensor) };
         self.collective(Kind::Reduce, details, bytes, |line, header| {
-            if let Some(mut total) =
-                self.offload(line, dtype, Plan::Reduce { tensor: &tensor, op, root: Some(root) })?
-            {
+            if let Some(mut total) = self.offload(
+                line,
+                &header,
+                dtype,
+                Plan::Reduce { tensor: &tensor, op, root: Some(root) },
+            )? {
                 return Ok(total.pop());
             }
             let mut parts = vec![self.nothing(dtype)?; self.size()];
@@ -77,6 +83,7 @@ impl Communicator {
             self.bytes_to_others(&parts),
             |line, header| match self.offload(
                 line,
+                &header,
                 dtype,
                 Plan::ReduceScatter { parts: &parts, op },
             )? {

@@ -1,7 +1,7 @@
 //! What carries letters and tensors between the ranks of a world.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use candle_core::{DType, Shape, Tensor};
 
@@ -11,10 +11,15 @@ use crate::error::Result;
 use crate::fingerprint::fingerprint;
 use crate::sharding::ReduceOp;
 
-/// One rank's end of a transport. Tensors given to it are contiguous.
+/// One rank's end of a transport. Tensors given to it are contiguous, and in host memory.
 pub(crate) trait Transport: Send + Sync {
     /// `threads` or `mpi`.
     fn name(&self) -> &'static str;
+
+    /// The library that it uses, with its version.
+    fn library(&self) -> Option<String> {
+        None
+    }
 
     fn rank(&self) -> usize;
 
@@ -69,5 +74,14 @@ impl Group {
     pub fn new(ranks: Vec<usize>, caller: usize) -> Option<Self> {
         let me = ranks.iter().position(|&rank| rank == caller)?;
         Some(Self { id: fingerprint(&ranks), ranks, me })
+    }
+}
+
+/// Rests between two polls: the longer the wait so far, the more of the core it gives away.
+pub(super) fn pause(start: Instant) {
+    match start.elapsed() {
+        waited if waited < Duration::from_micros(5) => std::hint::spin_loop(),
+        waited if waited < Duration::from_millis(5) => std::thread::yield_now(),
+        waited => std::thread::sleep((waited / 100).min(Duration::from_millis(2))),
     }
 }

@@ -4,6 +4,7 @@ use candle_core::op::CmpOp;
 use candle_core::{DType, Tensor};
 
 use super::combine::{no_arithmetic, on_device};
+use super::detour::{lacks_kernels, via_host};
 use super::elementwise::{each2, map};
 use super::host::{self, with_number};
 use super::number::Number;
@@ -24,6 +25,9 @@ impl Binary {
     pub fn apply(self, a: &Tensor, b: &Tensor) -> Result<Tensor> {
         if self == Self::Div && a.dtype().is_int() && has_zero(b)? {
             return Err(Error::data("div", "an integer was divided by zero"));
+        }
+        if lacks_kernels(a) {
+            return via_host(&[a, b], |sides| self.apply(&sides[0], &sides[1]));
         }
         if !a.device().is_cpu() {
             return self.composed(a, b);
@@ -73,6 +77,9 @@ pub(crate) fn compare(a: &Tensor, b: &Tensor, op: CmpOp) -> Result<Tensor> {
         }
     }
 
+    if lacks_kernels(a) {
+        return via_host(&[a, b], |sides| compare(&sides[0], &sides[1], op));
+    }
     if !a.device().is_cpu() {
         return Ok(a.cmp(b, op)?);
     }
@@ -90,5 +97,8 @@ pub(crate) fn select(mask: &Tensor, on_true: &Tensor, on_false: &Tensor) -> Resu
             CmpOp::Ne,
         )?,
     };
+    if lacks_kernels(on_true) {
+        return via_host(&[&mask, on_true, on_false], |all| select(&all[0], &all[1], &all[2]));
+    }
     Ok(mask.where_cond(on_true, on_false)?)
 }

@@ -2,8 +2,10 @@
 
 use candle_core::{DType, Device, Shape, Tensor};
 
+use super::detour::cast;
 use super::host::{view, with_number};
 use super::number::{Number, widen};
+use super::rows::compact;
 use crate::error::{Error, Result};
 use crate::sharding::ReduceOp;
 
@@ -15,13 +17,14 @@ pub(crate) fn combine(terms: &[Tensor], op: ReduceOp) -> Result<Tensor> {
     }
     let wide = widen(first)?;
     let total = match first.device() {
-        Device::Cpu => with_number!(wide.dtype(), T => on_host::<T>(&wide, &terms[1..], op)?,
+        #[cfg(feature = "cuda")]
+        Device::Cuda(_) => terms[1..].iter().try_fold(wide.contiguous()?, |total, term| {
+            super::cuda::rows::combine(&total, &widen(term)?.contiguous()?, op)
+        })?,
+        _ => with_number!(wide.dtype(), T => on_host::<T>(&wide, &terms[1..], op)?,
             else return Err(no_arithmetic(first.dtype()))),
-        _ => {
-            terms[1..].iter().try_fold(wide, |total, term| on_device(&total, &widen(term)?, op))?
-        }
     };
-    Ok(total.to_dtype(first.dtype())?)
+    cast(&total, first.dtype())
 }
 
 fn on_host<T: Number>(first: &Tensor, rest: &[Tensor], op: ReduceOp) -> Result<Tensor> {
@@ -72,8 +75,8 @@ pub(crate) fn identity(
     device: &Device,
 ) -> Result<Tensor> {
     let one = with_number!(dtype, T => Tensor::new(neutral::<T>(op), device)?,
-        else identity(op, &Shape::from(()), DType::F32, device)?.to_dtype(dtype)?);
-    Ok(one.broadcast_as(shape)?.contiguous()?)
+        else cast(&identity(op, &Shape::from(()), DType::F32, device)?, dtype)?);
+    compact(&one.broadcast_as(shape)?)
 }
 
 pub(crate) fn no_arithmetic(dtype: DType) -> Error {

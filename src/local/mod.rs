@@ -4,6 +4,7 @@ pub(crate) mod binary;
 pub(crate) mod combine;
 #[cfg(feature = "cuda")]
 pub(crate) mod cuda;
+pub(crate) mod detour;
 pub(crate) mod device;
 pub(crate) mod elementwise;
 pub(crate) mod generate;

@@ -5,6 +5,7 @@ use std::ops::{Add, Div, Mul, Sub};
 use candle_core::{DType, Tensor, WithDType};
 use half::{bf16, f16};
 
+use super::detour::cast;
 use crate::error::Result;
 
 /// An element of a tensor.
@@ -62,5 +63,5 @@ pub(crate) fn accumulator(dtype: DType) -> DType {
 
 /// A tensor in the dtype in which it is summed.
 pub(crate) fn widen(tensor: &Tensor) -> Result<Tensor> {
-    Ok(tensor.to_dtype(accumulator(tensor.dtype()))?)
+    cast(tensor, accumulator(tensor.dtype()))
 }

@@ -4,11 +4,12 @@ use candle_core::{Device, Tensor};
 
 use super::binary::Binary;
 use super::combine::{identity, neutral, no_arithmetic};
+use super::detour::cast;
 use super::host::{self, view, with_number};
 use super::memory::{GRAIN, filled};
 use super::number::{Number, widen};
 use super::real::fold_lanes;
-use super::rows::{Rows, join, with_len};
+use super::rows::{Rows, compact, join, with_len};
 use super::unary::Unary;
 use crate::error::Result;
 use crate::sharding::ReduceOp;
@@ -19,20 +20,23 @@ pub(crate) fn reduce(x: &Tensor, dims: &[usize], op: ReduceOp, scale: f64) -> Re
     let mut total = widen(x)?;
     if x.elem_count() == 0 {
         total = identity(op, &shape.into(), total.dtype(), x.device())?;
-    } else if x.device().is_cpu() {
+    } else {
         let mut dims = dims.to_vec();
         dims.sort_unstable();
         for run in dims.chunk_by(|a, b| a + 1 == *b) {
-            total = with_number!(total.dtype(), T => on_host::<T>(&total.contiguous()?, run, op)?,
-                else return Err(no_arithmetic(x.dtype())));
+            let packed = if total.is_contiguous() { total } else { compact(&total)? };
+            total = match x.device() {
+                #[cfg(feature = "cuda")]
+                Device::Cuda(_) => super::cuda::rows::reduce(&packed, run, op)?,
+                _ => with_number!(packed.dtype(), T => on_host::<T>(&packed, run, op)?,
+                    else return Err(no_arithmetic(x.dtype()))),
+            };
         }
-    } else {
-        total = composed(&total, dims, op)?;
     }
     if scale != 1. {
         total = Unary::Affine(scale, 0.).apply(&total)?;
     }
-    Ok(total.to_dtype(x.dtype())?)
+    cast(&total, x.dtype())
 }
 
 /// Reduces adjacent dims block by block, and then the blocks' results. Rounding errors so grow
@@ -77,23 +81,6 @@ fn fold_rows<T: Copy>(rows: &[T], total: &mut [T], start: T, fold: impl Fn(T, T)
     for row in rows.chunks_exact(total.len()) {
         total.iter_mut().zip(row).for_each(|(total, &value)| *total = fold(*total, value));
     }
-}
-
-/// In candle's ops, for any device.
-fn composed(x: &Tensor, dims: &[usize], op: ReduceOp) -> Result<Tensor> {
-    if op == ReduceOp::Sum {
-        return Ok(x.sum_keepdim(dims)?);
-    }
-    let extreme = |x: Tensor, &dim: &usize| {
-        if op == ReduceOp::Min { x.min_keepdim(dim) } else { x.max_keepdim(dim) }
-    };
-    let total = dims.iter().try_fold(x.clone(), extreme)?;
-    if x.dtype().is_int() {
-        return Ok(total);
-    }
-    // candle may skip a NaN. This is NaN where there is one, and else 0.
-    let nans = x.ne(x)?.where_cond(x, &x.zeros_like()?)?.sum_keepdim(dims)?;
-    Ok((total + nans)?)
 }
 
 /// The running sum along a dim, from its start or from its end.
@@ -150,19 +137,13 @@ fn doubling(mut sums: Tensor, dim: usize, reverse: bool) -> Result<Tensor> {
 mod tests {
     use candle_core::{Device, Tensor};
 
-    use super::{ReduceOp, composed, cumsum, doubling, reduce};
+    use super::{cumsum, doubling};
 
     #[test]
     fn the_forms_for_other_devices_match_the_cpu_kernels() {
         let values = (0..60).map(|at| if at == 7 { f64::NAN } else { f64::from(at * 7 % 11) });
         let x = Tensor::from_iter(values, &Device::Cpu).unwrap().reshape((3, 5, 4)).unwrap();
         let text = |x: Tensor| format!("{:?}", x.to_vec3::<f64>().unwrap());
-        for op in [ReduceOp::Sum, ReduceOp::Min, ReduceOp::Max] {
-            assert_eq!(
-                text(composed(&x, &[0, 2], op).unwrap()),
-                text(reduce(&x, &[0, 2], op, 1.).unwrap())
-            );
-        }
         for reverse in [false, true] {
             assert_eq!(
                 text(doubling(x.clone(), 1, reverse).unwrap()),

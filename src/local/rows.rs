@@ -6,6 +6,7 @@ use candle_core::{DType, Device, Tensor};
 use rayon::prelude::*;
 
 use super::combine::no_arithmetic;
+use super::detour::{cast, lacks_kernels, via_host};
 use super::host::{self, Buffer, view, with_bytes, with_number};
 use super::memory::filled;
 use super::number::{Number, accumulator, widen};
@@ -46,7 +47,11 @@ impl Rows {
         match self {
             _ if dims.contains(&0) => host::zeros(dims, tensor.dtype(), tensor.device()),
             Self::Range(range) => Ok(tensor.narrow(dim, range.start, range.len())?),
-            Self::List(list) if tensor.device().is_cpu() => {
+            #[cfg(feature = "cuda")]
+            Self::List(list) if tensor.device().is_cuda() => {
+                super::cuda::rows::select(&tensor.contiguous()?, list, dim)
+            }
+            Self::List(list) => {
                 let mut output = Buffer::new(dims, tensor.dtype())?;
                 let width = row_width(tensor, dim) * tensor.dtype().size_in_bytes();
                 let (list, len) = (view::<i64>(list)?, tensor.dims()[dim]);
@@ -55,7 +60,6 @@ impl Rows {
                 })?;
                 Ok(output.into_tensor())
             }
-            Self::List(list) => Ok(tensor.contiguous()?.index_select(list, dim)?),
         }
     }
 
@@ -91,20 +95,20 @@ pub(crate) fn add_rows(terms: &[(&Rows, &Tensor)], dim: usize, len: usize) -> Re
         _ => {}
     }
     let dtype = accumulator(like.dtype());
-    let terms =
-        terms.iter().map(|(rows, term)| Ok((rows.list(device)?, widen(term)?.contiguous()?)));
-    let total = if device.is_cpu() {
-        with_number!(dtype, T => add_on_host::<T>(terms, dims, dim)?, else return Err(no_arithmetic(dtype)))
-    } else {
-        terms.into_iter().try_fold(
-            Tensor::zeros(dims, dtype, device)?,
-            |total, term: Result<_>| {
-                let (list, term) = term?;
-                Result::<_>::Ok(total.index_add(&list, &term, dim)?)
-            },
-        )?
-    };
-    Ok(total.to_dtype(like.dtype())?)
+    let terms = terms
+        .iter()
+        .map(|(rows, term)| Result::<_>::Ok((rows.list(device)?, widen(term)?.contiguous()?)));
+    #[cfg(feature = "cuda")]
+    if device.is_cuda() {
+        let total = Tensor::zeros(dims, dtype, device)?;
+        for term in terms {
+            let (list, term) = term?;
+            super::cuda::rows::add(&total, &list, &term, dim)?;
+        }
+        return cast(&total, like.dtype());
+    }
+    let total = with_number!(dtype, T => add_on_host::<T>(terms, dims, dim)?, else return Err(no_arithmetic(dtype)));
+    cast(&total, like.dtype())
 }
 
 fn add_on_host<T: Number>(
@@ -145,6 +149,7 @@ pub(crate) fn join(parts: &[Tensor], dim: usize) -> Result<Tensor> {
     match filled[..] {
         [] => host::zeros(dims, like.dtype(), like.device()),
         [only] => Ok(only.clone()),
+        _ if lacks_kernels(filled[0]) => via_host(&filled, |parts| join(parts, dim)),
         _ => Ok(Tensor::cat(&filled, dim)?),
     }
 }
@@ -154,6 +159,7 @@ pub(crate) fn reshape(tensor: &Tensor, dims: &[usize]) -> Result<Tensor> {
     match tensor.elem_count() {
         _ if tensor.dims() == dims => Ok(tensor.clone()),
         0 => host::zeros(dims, tensor.dtype(), tensor.device()),
+        _ if lacks_kernels(tensor) && !tensor.is_contiguous() => reshape(&compact(tensor)?, dims),
         _ => Ok(tensor.reshape(dims)?),
     }
 }
@@ -162,8 +168,15 @@ pub(crate) fn reshape(tensor: &Tensor, dims: &[usize]) -> Result<Tensor> {
 pub(crate) fn compact(tensor: &Tensor) -> Result<Tensor> {
     match tensor.elem_count() {
         0 => host::zeros(tensor.shape(), tensor.dtype(), tensor.device()),
+        _ if lacks_kernels(tensor) => via_host(&[tensor], |tensor| compact(&tensor[0])),
         _ => Ok(tensor.force_contiguous()?),
     }
+}
+
+/// A tensor in host memory. candle would fetch all the storage of which it is a view.
+pub(crate) fn to_host(tensor: &Tensor) -> Result<Tensor> {
+    let whole = tensor.device().is_cpu() || (lacks_kernels(tensor) && tensor.elem_count() > 0);
+    Ok(if whole { tensor.clone() } else { compact(tensor)? }.to_device(&Device::Cpu)?)
 }
 
 /// Ids as an i64 vector.
@@ -190,6 +203,6 @@ pub(crate) fn with_len(dims: &[usize], dim: usize, len: usize) -> Vec<usize> {
     dims
 }
 
-fn row_width(tensor: &Tensor, dim: usize) -> usize {
+pub(super) fn row_width(tensor: &Tensor, dim: usize) -> usize {
     tensor.dims()[dim + 1..].iter().product()
 }

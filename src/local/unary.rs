@@ -5,6 +5,7 @@ use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 use candle_core::{DType, Tensor};
 
 use super::combine::no_arithmetic;
+use super::detour::{cast, lacks_kernels, via_host};
 use super::elementwise::{each1, each2, map};
 use super::host::with_number;
 use super::number::{Number, widen};
@@ -61,6 +62,9 @@ impl Unary {
     }
 
     pub fn apply(self, x: &Tensor) -> Result<Tensor> {
+        if lacks_kernels(x) {
+            return via_host(&[x], |x| self.apply(&x[0]));
+        }
         let wide = widen(x)?;
         let y = if x.dtype().is_int() {
             // candle has few integer kernels, on any device.
@@ -78,6 +82,9 @@ impl Unary {
 
     /// The gradient of the argument, from that of the result and what the slope reads.
     pub fn backward(self, gradient: &Tensor, at: &Tensor) -> Result<Tensor> {
+        if lacks_kernels(gradient) {
+            return via_host(&[gradient, at], |both| self.backward(&both[0], &both[1]));
+        }
         let (g, at) = (widen(gradient)?, widen(at)?);
         let wide = if g.device().is_cpu() {
             with_real!(g.dtype(), T => map::<T, T, 2>([&g, &at], &|[g, at], output| vectorized!(self.gradients(g, at, output)))?)
@@ -294,7 +301,7 @@ fn normal_cdf<T: Real>(x: T) -> T {
 pub(crate) fn convert(x: &Tensor, dtype: DType) -> Result<Tensor> {
     // candle never returns from converting its 8-bit float straight to f64.
     let through = if x.dtype() == DType::F8E4M3 { &widen(x)? } else { x };
-    Ok(through.to_dtype(dtype)?)
+    cast(through, dtype)
 }
 
 #[cfg(test)]

@@ -120,6 +120,7 @@ impl Launcher {
         let settings = Settings {
             timeout,
             device: self.device.or(device).unwrap_or_default(),
+            nccl: switch("SHARDTENSOR_NCCL")?,
             checks: self.checks.or(switch("SHARDTENSOR_CHECKS")?).unwrap_or(true),
             strict: self.strict.or(switch("SHARDTENSOR_STRICT")?).unwrap_or(false),
         };

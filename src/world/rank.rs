@@ -9,8 +9,8 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::draws::Draws;
 use super::mesh::Mesh;
-use crate::comm::{Communicator, Settings, Traffic};
-use crate::error::Error;
+use crate::comm::{Communicator, Environment, Settings, Traffic};
+use crate::error::{Error, Result};
 
 /// This rank's view of the job, which [`launch`](crate::launch) makes.
 ///
@@ -62,9 +62,14 @@ impl World {
         self.0.threads
     }
 
-    /// What carries tensors between the ranks: `threads` or `mpi`.
+    /// What carries tensors between the ranks: `threads`, `mpi` or `nccl`.
     pub fn transport(&self) -> &'static str {
         self.0.comm.transport()
+    }
+
+    /// This rank's machine, device and libraries.
+    pub fn environment(&self) -> Result<Environment> {
+        Environment::of(&self.0.comm)
     }
 
     /// What this rank has sent so far.

@@ -4,7 +4,7 @@ use shardtensor::candle::{DType, Device, Tensor};
 use shardtensor::comm::Kind;
 use shardtensor::{ReduceOp, Result};
 
-use crate::common::{assert_fails, assert_same, counting, on_ranks, on_threads, values};
+use crate::common::{assert_fails, assert_same, counting, launcher, on_ranks, values};
 
 const RANKS: &[usize] = &[1, 2, 3, 7];
 const DTYPES: [DType; 10] = {
@@ -194,7 +194,8 @@ fn a_call_that_is_invalid_everywhere_is_recoverable() {
 
 #[test]
 fn threads_hand_tensors_over_without_copying() {
-    on_threads(2, |world| {
+    let on_cpus = launcher(2).threads().ranks(2).device(shardtensor::DeviceKind::Cpu);
+    let job = on_cpus.run(|world| {
         let tensor = Tensor::ones(1000, DType::F32, world.device())?;
         let address =
             |tensor: &Tensor| std::ptr::from_ref(&*tensor.storage_and_layout().0).addr() as i64;
@@ -205,6 +206,7 @@ fn threads_hand_tensors_over_without_copying() {
         assert_eq!(address(&got[0]), got[1].to_scalar::<i64>()?);
         Ok(())
     });
+    job.unwrap();
 }
 
 #[test]

@@ -12,6 +12,8 @@ mod faults;
 #[cfg(feature = "formats")]
 mod files;
 mod graphs;
+#[cfg(feature = "cuda")]
+mod gpu;
 mod meshes;
 mod ops;
 mod pipelines;

@@ -1,5 +1,6 @@
 //! The `shardtensor` command: arguments, progress and printing.
 
+mod doctor;
 mod extent;
 mod info;
 mod input;
@@ -22,6 +23,8 @@ use shardtensor::{DeviceKind, Error, Launcher, Result, World};
 #[derive(Parser)]
 #[command(version)]
 enum Command {
+    /// Shows what each rank runs on, checks every collective, and times some
+    Doctor(doctor::Doctor),
     /// Shows what is read from a file
     Info(info::Info),
     /// Finds the exact k nearest neighbors of each query
@@ -77,6 +80,7 @@ impl Job {
 
 fn main() -> ExitCode {
     shardtensor::exit_code(match Command::parse() {
+        Command::Doctor(command) => command.run(),
         Command::Info(command) => command.run(),
         Command::Knn(command) => command.run(),
         Command::Partition(command) => command.run(),

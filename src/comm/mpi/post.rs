@@ -4,7 +4,7 @@ use std::collections::{HashMap, VecDeque};
 use std::ffi::c_int;
 use std::ptr::{null, null_mut};
 
-use candle_core::{Device, Tensor};
+use candle_core::Tensor;
 
 use super::abi::{Api, Handle, Status};
 use super::region::{Region, bytes_of};
@@ -69,8 +69,6 @@ impl Post {
     }
 
     pub fn send(&mut self, to: usize, letter: Letter, tensors: &[Tensor]) -> Result<()> {
-        let tensors = tensors.iter().map(|tensor| tensor.to_device(&Device::Cpu));
-        let tensors = tensors.collect::<Result<Vec<_>, _>>()?;
         let contents = tensors
             .iter()
             .map(|tensor| (tensor.dtype().as_str().to_owned(), tensor.dims().to_vec()));
@@ -79,7 +77,7 @@ impl Post {
         let len = c_int::try_from(envelope.len()).map_err(Error::other)?;
         self.sent[to] += 1;
         let InFlight { requests, memory: (envelope, tensors) } =
-            self.outgoing.push_back_mut(InFlight::new((envelope, tensors)));
+            self.outgoing.push_back_mut(InFlight::new((envelope, tensors.to_vec())));
         let (api, to, mut request) = (self.api, to as c_int, Handle::default());
         // SAFETY: `outgoing` keeps the envelope and the tensors until their requests are done.
         unsafe {

@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use super::abi::{Api, Handle, Status, fault};
 use super::launcher::MpiLauncher;
 use super::watchdog::watch;
+use crate::comm::transport::pause;
 use crate::error::Result;
 
 pub(super) struct Process {
@@ -158,14 +159,5 @@ impl Api {
         // SAFETY: the caller's.
         unsafe { self.MPI_Test(request, &mut done, &mut Status::default())? };
         Ok(done != 0)
-    }
-}
-
-/// Rests between two polls: the longer the wait so far, the more of the core it gives away.
-pub(super) fn pause(start: Instant) {
-    match start.elapsed() {
-        waited if waited < Duration::from_micros(5) => std::hint::spin_loop(),
-        waited if waited < Duration::from_millis(5) => std::thread::yield_now(),
-        waited => std::thread::sleep((waited / 100).min(Duration::from_millis(2))),
     }
 }

@@ -13,11 +13,11 @@ use super::abi::{Api, Handle, fault};
 use super::launcher::MpiLauncher;
 use super::native::Native;
 use super::post::Post;
-use super::process::{Process, pause};
+use super::process::Process;
 use super::rma::{self, Rma};
 use super::watchdog::watch;
 use crate::comm::letter::{Failure, Letter, Mail};
-use crate::comm::transport::{Group, Plan, Transport};
+use crate::comm::transport::{Group, Plan, Transport, pause};
 use crate::comm::window::{Extent, Memory};
 use crate::error::{Error, Result};
 
@@ -165,6 +165,10 @@ impl Job {
 impl Transport for Mpi {
     fn name(&self) -> &'static str {
         "mpi"
+    }
+
+    fn library(&self) -> Option<String> {
+        Some(self.process.api.version.clone())
     }
 
     fn rank(&self) -> usize {

@@ -1,7 +1,9 @@
 //! Finds and describes GPUs.
 
+use std::sync::Arc;
+
 use candle_core::Device;
-use candle_core::cuda::cudarc::driver::CudaContext;
+use candle_core::cuda::cudarc::driver::{CudaContext, CudaStream, DriverError, sys};
 
 use crate::error::{Error, Result};
 
@@ -19,4 +21,33 @@ pub(crate) fn open(slot: usize) -> Result<Device> {
         "no GPU can be used ({cause}): check `nvidia-smi` and CUDA_VISIBLE_DEVICES, which is \
          {visible}, or choose the device cpu"
     )))
+}
+
+/// The stream on which a device allocates, computes and frees.
+pub(crate) fn stream(device: &Device) -> Result<Arc<CudaStream>> {
+    Ok(device.as_cuda_device()?.cuda_stream())
+}
+
+/// The same for all who use one GPU, whatever number it has for them.
+pub(crate) fn identity(device: &Device) -> Result<String> {
+    let uuid = stream(device)?.context().uuid().map_err(fault)?;
+    Ok(uuid.bytes.iter().map(|byte| format!("{byte:02x}")).collect())
+}
+
+pub(crate) fn describe(device: &Device) -> Result<String> {
+    let context = stream(device)?.context().clone();
+    let (name, bytes) = (context.name().map_err(fault)?, context.total_mem().map_err(fault)?);
+    Ok(format!("cuda:{} ({name}, {} GiB)", context.ordinal(), bytes >> 30))
+}
+
+/// The version of CUDA that the driver supports.
+pub(crate) fn driver() -> Result<String> {
+    let mut version = 0;
+    // SAFETY: the output is a local.
+    unsafe { sys::cuDriverGetVersion(&mut version) }.result().map_err(fault)?;
+    Ok(format!("CUDA {}.{}", version / 1000, version % 1000 / 10))
+}
+
+pub(crate) fn fault(error: DriverError) -> Error {
+    Error::other(format!("CUDA: {:?}", error.0))
 }

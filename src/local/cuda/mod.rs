@@ -1,5 +1,11 @@
-//! Kernels for NVIDIA GPUs.
+//! Launches the kernels of `kernels/` on NVIDIA GPUs.
 
 mod gpu;
+mod launch;
+pub(super) mod rows;
+mod sort;
 
-pub(crate) use gpu::open;
+pub(crate) use gpu::{describe, driver, fault, identity, open, stream};
+pub(super) use launch::{Argument, Grid, WARPS, launch, typed};
+pub(crate) use launch::{address, uninit};
+pub(super) use sort::sort_runs;

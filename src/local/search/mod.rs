@@ -9,6 +9,8 @@
 
 mod cloud;
 mod cpu;
+#[cfg(feature = "cuda")]
+mod cuda;
 mod lists;
 mod regions;
 
@@ -80,6 +82,8 @@ trait Kernels {
 fn kernels(device: &Device) -> Result<&'static dyn Kernels> {
     match device {
         Device::Cpu => Ok(&cpu::Cpu),
+        #[cfg(feature = "cuda")]
+        Device::Cuda(_) => Ok(&cuda::Cuda),
         _ => {
             Err(Error::other(format!("neighbor search has no kernels for {:?}", device.location())))
         }

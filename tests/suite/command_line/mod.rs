@@ -1,5 +1,6 @@
 //! The `shardtensor` binary, as a user runs it.
 
+mod doctor;
 mod scans;
 mod small;
 

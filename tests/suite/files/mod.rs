@@ -25,7 +25,7 @@ struct Whole {
 
 impl Whole {
     fn of(tensor: &ShardTensor) -> Result<Self> {
-        let values = tensor.full_tensor()?.flatten_all()?.to_dtype(DType::F64)?.to_vec1()?;
+        let values = crate::common::values(&tensor.full_tensor()?);
         Ok(Self { dims: tensor.dims().to_vec(), dtype: tensor.dtype(), values })
     }
 }

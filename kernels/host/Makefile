@@ -1,0 +1,39 @@
+# Builds the emulator into OUT, under the names of the libraries that it stands in for:
+#
+#     make -C kernels/host OUT=... CUDA_HOME=... CANDLE=<the src folder of candle-kernels>
+#
+# Programs then run with LD_LIBRARY_PATH=$OUT, and with ASan's runtime in LD_PRELOAD.
+.DELETE_ON_ERROR:
+KERNELS ?= ..
+TOOLKIT := $(CUDA_HOME)/targets/x86_64-linux/include
+CXXFLAGS := -std=c++17 -O1 -fPIC -ftls-model=initial-exec -ffp-contract=off -fwrapv -fno-strict-aliasing \
+	-fcf-protection=none -fno-extern-tls-init -I. $(addprefix -isystem ,$(TOOLKIT) $(TOOLKIT)/cccl $(CUDA_HOME)/include)
+# ASan cannot follow the stacks of emulated threads, so the arrays on them get bounds checks instead.
+CHECKED := -g1 -Wall -Wno-unknown-pragmas -Werror -fsanitize=address,bounds-strict,alignment,shift \
+	-fno-sanitize-recover=all --param asan-stack=0
+OURS := $(patsubst $(KERNELS)/%.cu,$(OUT)/ours-%.o,$(wildcard $(KERNELS)/*.cu))
+CANDLES := $(patsubst %,$(OUT)/candle-%.o,affine binary cast conv fill indexing reduce sort ternary unary)
+HOST := $(patsubst %.cpp,$(OUT)/%.o,$(wildcard *.cpp))
+
+# Each of candle's files defines the helpers of their common header again.
+$(OUT)/libcuda.so.1: $(CANDLES) $(OURS) $(HOST)
+	printf 'libcublas.so.13 { cublas*; }; libcurand.so.10 { curand*; };' >$(OUT)/versions
+	$(CXX) -shared -fsanitize=address,undefined -Wl,-Bsymbolic,-z,muldefs,--version-script=$(OUT)/versions $^ -o $@
+	for name in libcublas.so.13 libcurand.so.10 libnccl.so.2; do ln -sf libcuda.so.1 $(OUT)/$$name; done
+
+# Compiles a .cu file as it is, followed by a line that registers each of its kernels.
+define compile_kernels
+	{ echo '#include "$<"'; $(CXX) $(CXXFLAGS) -w -E -include language.h -x c++ $< | grep -v '^#' | tr '\n' ' ' | \
+	  grep -oP '__attribute__\(\(used\)\)\s+void\s+\K\w+' | sed 's/.*/static bool has_& = emulator::add("&", &);/'; } | \
+	  $(CXX) $(CXXFLAGS) $(1) -include language.h -x c++ -c - -o $@
+endef
+
+$(OUT)/ours-%.o: $(KERNELS)/%.cu $(wildcard $(KERNELS)/*.cuh) language.h block.h
+	$(call compile_kernels,$(CHECKED))
+
+$(OUT)/candle-%.o: $(CANDLE)/%.cu language.h block.h
+	$(call compile_kernels,-w)
+
+$(OUT)/block.o: CHECKED := -O2 -Wall -Werror
+$(OUT)/%.o: %.cpp block.h stream.h
+	$(CXX) $(CXXFLAGS) $(CHECKED) -c $< -o $@

@@ -1,0 +1,34 @@
+// Runs the threads of a block on the CPU, one at a time and in a seeded order.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include <vector_types.h>
+
+extern thread_local uint3 threadIdx, blockIdx, blockDim, gridDim;
+
+namespace emulator {
+
+[[noreturn]] void die(const std::string& reason);
+
+// `line` names the call, which all threads that take part must make.
+void sync_block(int line);
+// Gives the value of each lane, once all have brought theirs.
+const uint64_t* exchange(uint64_t value, int line);
+
+struct Kernel {
+    const char* name;
+    std::vector<size_t> parameter_sizes;
+    std::function<void(void* const* parameters)> body;
+};
+
+void add(Kernel kernel);
+const Kernel* find(const char* name);
+void run(const Kernel& kernel, void* const* parameters, uint3 grid, uint3 block, size_t shared);
+
+constexpr size_t MOST_SHARED = 48 << 10;
+
+}  // namespace emulator
