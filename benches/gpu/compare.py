@@ -45,7 +45,9 @@ def time_torch(path: str) -> float:
 def time_cupy(path: str) -> float:
     cupy, spatial = (importlib.import_module(name) for name in ("cupy", "cupyx.scipy.spatial"))
     points = cupy.load(path)
-    return best_time(lambda: spatial.KDTree(points).query(points, K), cupy.cuda.Device().synchronize)
+    return best_time(
+        lambda: spatial.KDTree(points).query(points, K), cupy.cuda.Device().synchronize
+    )
 
 
 PEERS = {"torch": time_torch, "cupy": time_cupy}

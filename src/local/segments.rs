@@ -9,12 +9,11 @@ use candle_core::{Device, Tensor};
 use parking_lot::Mutex;
 use rayon::prelude::*;
 
-use super::binary::{Binary, select};
 use super::host::{self, view};
 use super::memory::{GRAIN, filled};
 use super::real::{Real, fold_lanes, vectorized, with_real};
 use super::reduce::reduce;
-use super::rows::{Rows, add_rows, id_tensor, join, tensor_ids};
+use super::rows::{Rows, id_tensor, join, tensor_ids};
 use super::unary::Unary;
 use crate::error::Result;
 use crate::sharding::ReduceOp;
@@ -104,8 +103,9 @@ impl Segments<'_> {
     ///
     /// `weights` is `[entries, heads]`, and scales each of a row's `heads` equal parts in a sum.
     pub fn reduce(self, table: Table, weights: Option<&Tensor>, op: ReduceOp) -> Result<Tensor> {
-        if !table.own.device().is_cpu() {
-            return self.composed(&table.whole()?, weights, op);
+        #[cfg(feature = "cuda")]
+        if table.own.device().is_cuda() {
+            return super::cuda::segments::reduce(self, &table.whole()?, weights, op);
         }
         let weights = weights.map(Tensor::contiguous).transpose()?;
         let (offsets, rows) = (view::<i64>(self.offsets)?, self.rows.map(view::<i64>).transpose()?);
@@ -129,58 +129,6 @@ impl Segments<'_> {
             .enumerate()
             .flat_map(|(segment, run)| std::iter::repeat_n(segment, run[1] - run[0]));
         id_tensor(&runs.collect::<Vec<_>>(), self.offsets.device())
-    }
-
-    /// In candle's ops, for any device.
-    fn composed(self, table: &Tensor, weights: Option<&Tensor>, op: ReduceOp) -> Result<Tensor> {
-        let (owners, len) = (self.owners()?, self.offsets.elem_count() - 1);
-        let mut terms = self
-            .rows
-            .map_or(Ok(table.clone()), |rows| Rows::List(rows.clone()).select(table, 0))?;
-        let (entries, width) = terms.dims2()?;
-        if terms.elem_count() == 0 {
-            return host::zeros((len, width), table.dtype(), table.device());
-        }
-        if let Some(weights) = weights {
-            terms = terms
-                .reshape((entries, weights.dims()[1], ()))?
-                .broadcast_mul(&weights.unsqueeze(2)?)?
-                .reshape((entries, width))?;
-        }
-        if op != ReduceOp::Sum {
-            // A scan by doubling leaves each segment's extreme in its first entry, which alone is summed.
-            let same = |reach| {
-                let (near, far) = (
-                    owners.narrow(0, 0, entries - reach)?,
-                    owners.narrow(0, reach, entries - reach)?,
-                );
-                near.eq(&far)?.unsqueeze(1)?.broadcast_as((entries - reach, width))
-            };
-            let better = if op == ReduceOp::Min { Binary::Minimum } else { Binary::Maximum };
-            for reach in std::iter::successors(Some(1), |reach| Some(2 * reach))
-                .take_while(|&reach| reach < entries)
-            {
-                let (near, far) = (
-                    terms.narrow(0, 0, entries - reach)?,
-                    terms.narrow(0, reach, entries - reach)?,
-                );
-                terms = join(
-                    &[
-                        select(&same(reach)?, &better.composed(&near, &far)?, &near)?,
-                        terms.narrow(0, entries - reach, reach)?,
-                    ],
-                    0,
-                )?;
-            }
-            if entries > 1 {
-                let rest = terms.narrow(0, 1, entries - 1)?;
-                terms = join(
-                    &[terms.narrow(0, 0, 1)?, select(&same(1)?, &rest.zeros_like()?, &rest)?],
-                    0,
-                )?;
-            }
-        }
-        add_rows(&[(&Rows::List(owners), &terms)], 0, len)
     }
 }
 
@@ -331,26 +279,10 @@ mod tests {
                 .reshape((rows as usize, 4))
         };
         let (table, edges) = (numbers(3)?, numbers(7)?);
-        let (offsets, rows) = (
-            id_tensor(&[0, 0, 5, 6, 6, 7], &Device::Cpu)?,
-            id_tensor(&[2, 0, 0, 1, 2, 1, 0], &Device::Cpu)?,
-        );
-        let (segments, weights) =
-            (Segments { offsets: &offsets, rows: Some(&rows) }, edges.narrow(1, 0, 2)?);
+        let rows = id_tensor(&[2, 0, 0, 1, 2, 1, 0], &Device::Cpu)?;
         let same = |a: Result<Tensor>, b: Result<Tensor>| {
             assert_eq!(a.unwrap().to_vec2::<f64>().unwrap(), b.unwrap().to_vec2::<f64>().unwrap())
         };
-        for (weights, op) in [
-            (Some(&weights), ReduceOp::Sum),
-            (None, ReduceOp::Sum),
-            (None, ReduceOp::Min),
-            (None, ReduceOp::Max),
-        ] {
-            same(
-                segments.reduce((&table).into(), weights, op),
-                segments.composed(&table, weights, op),
-            );
-        }
         let others = [(edges.clone(), None), (edges.clone(), Some(&rows))];
         same(
             gather_sum((&table).into(), &rows, &others, true),

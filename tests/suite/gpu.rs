@@ -4,6 +4,7 @@
 use rand::prelude::*;
 use shardtensor::Placement::Shard;
 use shardtensor::candle::{DType, Device, DeviceLocation, Tensor};
+use shardtensor::graph::{Aggregation, Graph};
 use shardtensor::search::{Method, SearchOptions};
 use shardtensor::{DeviceKind, Result, Route, ShardTensor, World};
 
@@ -118,6 +119,26 @@ fn reductions_equal_the_cpus() {
             // Whole numbers, whose sum is the same in any order.
             let x = random(world, 5, &[3, 17, 259], 3., DType::U8)?.to_dtype(dtype)?;
             let all = [x.sum(2)?, x.sum((0, 2))?, x.sum(1)?, x.max(2)?, x.min(0)?, x.sum_all()?];
+            all.iter().map(ShardTensor::full_tensor).collect()
+        });
+    }
+}
+
+#[test]
+fn message_passing_equals_the_cpus() {
+    for (dtype, nodes, edges) in [(DType::F32, 67, 301), (DType::F64, 67, 40), (DType::F32, 2, 130)]
+    {
+        assert_twins(3, &format!("{edges} edges among {nodes} nodes, {dtype:?}"), |world| {
+            let ends =
+                |seed| random(world, seed, &[edges, 1], nodes as f64, DType::I64)?.flatten_all();
+            let graph = Graph::from_edges(&ends(6)?, &ends(7)?, nodes)?;
+            let x = random(world, 8, &[nodes, 3, 11], 1., dtype)?;
+            let on_edges = random(world, 9, &[edges, 3], 1., dtype)?;
+            let mut all =
+                vec![graph.sum_sources(&x, None)?, graph.sum_sources(&x, Some(&on_edges))?];
+            for how in [Aggregation::Sum, Aggregation::Max, Aggregation::Min] {
+                all.push(graph.aggregate(&on_edges, how)?);
+            }
             all.iter().map(ShardTensor::full_tensor).collect()
         });
     }

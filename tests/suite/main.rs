@@ -11,9 +11,9 @@ mod extension;
 mod faults;
 #[cfg(feature = "formats")]
 mod files;
-mod graphs;
 #[cfg(feature = "cuda")]
 mod gpu;
+mod graphs;
 mod meshes;
 mod ops;
 mod pipelines;

@@ -3,6 +3,7 @@
 mod gpu;
 mod launch;
 pub(super) mod rows;
+pub(super) mod segments;
 mod sort;
 
 pub(crate) use gpu::{describe, driver, fault, identity, open, stream};
