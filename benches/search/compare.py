@@ -90,7 +90,8 @@ class Bench:
 
     def beside(self, cloud: str, job: str, size: str, peers: list[str], title: str) -> float:
         """Prints a row of seconds, and returns the speedup over the fastest peer."""
-        path, times = self.file(cloud), []
+        path = self.file(cloud)
+        times: list[float] = []
         for peer in peers:
             command = [sys.executable, str(Path(__file__).with_name("peer.py")), peer]
             command += [path, job, size, str(self.options.threads)]
@@ -133,7 +134,7 @@ class Bench:
         table("input", "seconds", "against shuffled", "peak memory against input and output")
         clouds = ["shuffled", "equal", "duplicated", "line"]
         reports = [self.ours(self.file(cloud)) for cloud in clouds]
-        for cloud, report in zip(clouds, reports):
+        for cloud, report in zip(clouds, reports, strict=True):
             ratio = report["seconds"] / reports[0]["seconds"]
             row(cloud, report["seconds"], ratio, report["peak"][0] / DATA)
 
