@@ -31,9 +31,7 @@ def make(mesh: Any, kinds: list[int]) -> Any:
     random = np.random.default_rng(0)
     points = core.vtkPoints()
     # Eighths survive VTK's short text.
-    points.SetData(
-        convert.numpy_to_vtk(random.integers(-99, 99, (POINTS, 3)) / 8, deep=True)
-    )
+    points.SetData(convert.numpy_to_vtk(random.integers(-99, 99, (POINTS, 3)) / 8, deep=True))
     mesh.SetPoints(points)
     mesh.Allocate(1)
     for kind in sorted(kinds * 3):
@@ -42,9 +40,7 @@ def make(mesh: Any, kinds: list[int]) -> Any:
 
     def array(name: str, dtype: str, *shape: int) -> Any:
         low = 0 if dtype.startswith("u") else -99
-        values = convert.numpy_to_vtk(
-            random.integers(low, 99, shape).astype(dtype), deep=True
-        )
+        values = convert.numpy_to_vtk(random.integers(low, 99, shape).astype(dtype), deep=True)
         values.SetName(name)
         return values
 
@@ -119,9 +115,7 @@ def sides(cell: Any) -> list[tuple[int, int]]:
     )
     for edge in edges:
         path = ids(edge)
-        found += itertools.pairwise(
-            path if edge.IsLinear() else [path[0], path[2], path[1]]
-        )
+        found += itertools.pairwise(path if edge.IsLinear() else [path[0], path[2], path[1]])
     return found
 
 
