@@ -12,7 +12,7 @@ use candle_core::{DType, Shape, Tensor};
 use super::blocks::{Block, block, cut, join_blocks, meeting};
 use crate::error::Result;
 use crate::local::host;
-use crate::local::rows::{Rows, join};
+use crate::local::rows::{Rows, join, reshape};
 use crate::sharding::{Sharding, Split, grid, overlap};
 use crate::world::Mesh;
 
@@ -78,7 +78,8 @@ impl Crossing {
             let slices = Split::even(len, target.replicas.len());
             for piece in pieces.iter().filter(|piece| piece.source.replicas.contains(&world.rank()))
             {
-                let flat = cut(share, &piece.source.block, &target.block)?.flatten_all()?;
+                let part = cut(share, &piece.source.block, &target.block)?;
+                let flat = reshape(&part, &[part.elem_count()])?;
                 for (replica, &to) in target.replicas.iter().enumerate() {
                     let mine = piece.messages(&slices.span(replica));
                     for (_, run) in mine.into_iter().filter(|&(from, _)| from == world.rank()) {

@@ -53,7 +53,8 @@ fn every_dtype_is_put_and_accumulated() {
     on_ranks(&[3], |world| {
         let (rank, size) = (world.rank(), world.size());
         let dtypes = [U8, U32, I16, I32, I64, F16, BF16, F32, F64];
-        let ones = dtypes.map(|dtype| Tensor::ones(size + 4, dtype, world.device()).unwrap());
+        let ones = dtypes
+            .map(|dtype| Tensor::ones(size + 4, dtype, &shardtensor::candle::Device::Cpu).unwrap());
         let mine: Vec<_> = dtypes.iter().map(DType::as_str).zip(&ones).collect();
         let mut window = world.comm().publish(0, if rank == 1 { &mine } else { &[] })?;
         for dtype in dtypes {
