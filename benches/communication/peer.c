@@ -1,12 +1,12 @@
 /* Times MPI itself between two ranks, as main.rs times shardtensor. It reuses its buffers, checks
  * nothing, and takes no locks. */
 #include <mpi.h>
-#include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 /* Some processors copy 15 times slower when the two addresses lie at nearly the same place in
  * their pages, so the data starts half a page into the window. */
-enum { BATCHES = 9, PAGE = 4096, START = PAGE / 2 };
+enum { PAGE = 4096, START = PAGE / 2 };
 
 static int rank, bytes;
 static float *data, *result;
@@ -35,46 +35,40 @@ static void all_to_all(void) {
     MPI_Alltoallv(data, lens, starts, MPI_BYTE, result, lens, starts, MPI_BYTE, MPI_COMM_WORLD);
 }
 
-static int ascending(const void *a, const void *b) {
-    double x = *(const double *)a, y = *(const double *)b;
-    return (x > y) - (x < y);
-}
-
-static void time_calls(const char *name, void (*call)(void)) {
-    int calls = (32 << 20) / bytes;
-    calls = calls < 1 ? 1 : calls > 500 ? 500 : calls;
-    double times[BATCHES];
-    for (int batch = 0; batch < BATCHES; batch++) {
-        MPI_Barrier(MPI_COMM_WORLD);
-        double start = MPI_Wtime();
-        for (int done = 0; done < calls; done++) call();
-        times[batch] = (MPI_Wtime() - start) / calls;
-    }
-    qsort(times, BATCHES, sizeof *times, ascending);
-    if (rank == 0) printf("%s %d %e\n", name, bytes, times[BATCHES / 2]);
-}
-
-int main(int argc, char **argv) {
-    MPI_Init(&argc, &argv);
+/* The seconds that one call takes. */
+double time_calls(const char *name, int size, int warm_up, int calls) {
+    void (*call)(void) = !strcmp(name, "get")          ? get
+                         : !strcmp(name, "put")        ? put
+                         : !strcmp(name, "all_reduce") ? all_reduce
+                                                       : all_to_all;
+    int one_sided = call == get || call == put;
+    size_t room = (size / PAGE + 2) * (size_t)PAGE;
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
-    for (int argument = 1; argument < argc; argument++) {
-        float *exposed;
-        bytes = atoi(argv[argument]);
-        size_t room = (bytes / PAGE + 2) * (size_t)PAGE;
-        data = aligned_alloc(PAGE, room);
-        result = aligned_alloc(PAGE, room);
-        if (!data || !result) MPI_Abort(MPI_COMM_WORLD, 1);
+    bytes = size;
+    data = aligned_alloc(PAGE, room);
+    result = aligned_alloc(PAGE, room);
+    if (!data || !result) MPI_Abort(MPI_COMM_WORLD, 1);
+    for (size_t at = 0; at < room / sizeof(float); at++) data[at] = result[at] = 1;
+    if (one_sided) {
+        void *exposed;
         MPI_Win_allocate(room, 1, MPI_INFO_NULL, MPI_COMM_WORLD, &exposed, &window);
-        for (size_t at = 0; at < room / sizeof(float); at++) exposed[at] = data[at] = result[at] = 1;
+        if (rank == 1) memcpy(exposed, data, room);
         MPI_Win_lock_all(MPI_MODE_NOCHECK, window);
-        time_calls("get", get);
-        time_calls("put", put);
+        MPI_Barrier(MPI_COMM_WORLD);
+    }
+
+    for (int done = 0; done < warm_up; done++) call();
+    MPI_Barrier(MPI_COMM_WORLD);
+    double start = MPI_Wtime();
+    for (int done = 0; done < calls; done++) call();
+    double seconds = (MPI_Wtime() - start) / calls;
+    MPI_Barrier(MPI_COMM_WORLD);
+
+    if (one_sided) {
         MPI_Win_unlock_all(window);
         MPI_Win_free(&window);
-        time_calls("all_reduce", all_reduce);
-        time_calls("all_to_all", all_to_all);
-        free(data);
-        free(result);
     }
-    return MPI_Finalize();
+    free(data);
+    free(result);
+    return seconds;
 }
