@@ -16,8 +16,9 @@ use super::{LEAF, NONE};
 const BLOCK: usize = 16;
 /// The queries that are sorted together.
 const GROUP: usize = 8;
-/// Less than a block waits when a leaf is added.
-const WAITING: usize = BLOCK + LEAF;
+/// How many candidates may wait while they cannot tighten a bound. Fuller blocks need fewer merges.
+const PATIENCE: usize = 4 * BLOCK;
+const WAITING: usize = PATIENCE + LEAF;
 
 /// One word of a key, for each query of a group.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
@@ -239,18 +240,23 @@ impl<T: Real, S: Isa> Network<T, S> {
         slots.map(move |(high, low)| Keys::decode([high.0[lane % GROUP], low.0[lane % GROUP]]))
     }
 
-    /// Merges until every query has fewer than `patience` candidates waiting.
-    fn drain(&mut self, patience: usize, bounds: &mut Bounds<T>) {
+    /// Merges all that waits. The neighbors are then complete.
+    pub fn finish(&mut self, bounds: &mut Bounds<T>) {
+        self.drain(u32::MAX, 1, bounds);
+    }
+
+    /// In the groups of `queries`, merges until every query has fewer than `left` candidates waiting.
+    fn drain(&mut self, queries: u32, left: usize, bounds: &mut Bounds<T>) {
         self.isa.enter(
             #[inline(always)]
             || {
                 for (g, group) in self.groups.iter_mut().enumerate() {
                     let waiting = &mut self.waiting.as_chunks_mut::<GROUP>().0[g];
                     let most = waiting.iter().fold(0, |a, &b| a.max(b)) as usize;
-                    if most < patience {
+                    if most < left || (queries >> (g * GROUP)) as u8 == 0 {
                         continue;
                     }
-                    let merged = (most - patience) / BLOCK * BLOCK + BLOCK;
+                    let merged = (most - left) / BLOCK * BLOCK + BLOCK;
                     for first in (0..merged).step_by(BLOCK) {
                         group.merge(self.isa, first);
                     }
@@ -274,7 +280,7 @@ impl<T: Real, S: Isa> Collector<T> for Network<T, S> {
         let full = self.isa.enter(
             #[inline(always)]
             || {
-                let mut full = false;
+                let mut full = 0;
                 for lane in ones(hits.queries) {
                     let Keys { high, low, .. } = &mut self.groups[lane / GROUP].waiting;
                     let high = &mut high[..WAITING];
@@ -293,24 +299,26 @@ impl<T: Real, S: Isa> Collector<T> for Network<T, S> {
                         }
                         slot += 1;
                     };
-                    if points == u32::MAX && before < BLOCK as u32 {
+                    if points == u32::MAX && before < PATIENCE as u32 {
                         (0..LEAF).for_each(&mut add);
                     } else {
                         ones(points).for_each(&mut add);
                     }
                     self.waiting[lane] = slot as u32;
                     self.seen[lane] += slot as u32 - before;
-                    full |= slot >= BLOCK;
+                    let spare = self.seen[lane] > self.wanted[lane];
+                    full |= u32::from(slot >= if spare { BLOCK } else { PATIENCE }) << lane;
                 }
                 full
             },
         );
-        if full {
-            self.drain(BLOCK, bounds);
+        if full != 0 {
+            self.drain(full, BLOCK, bounds);
         }
     }
 
     fn settle(&mut self, bounds: &mut Bounds<T>) {
-        self.drain(1, bounds);
+        let spare = |lane: usize| u32::from(self.seen[lane] > self.wanted[lane]) << lane;
+        self.drain((0..LEAF).map(spare).sum(), 1, bounds);
     }
 }

@@ -92,6 +92,7 @@ impl<T: Real> Task for Search<'_, T> {
                 if most <= Network::<T, S>::MOST {
                     network.start(&wanted, &skip);
                     walker.walk(isa, tree, queries, most as usize, network);
+                    network.finish(&mut walker.bounds);
                     for lane in 0..rows.len() {
                         packet.list(lane).merge(network.nearest(lane).map(name), scratch);
                     }

@@ -118,7 +118,6 @@ impl<T: Real> Walker<T> {
                 || self.search(isa, tree, metric, live, home, collector),
             );
         }
-        collector.settle(&mut self.bounds);
     }
 
     #[inline(always)]
