@@ -4,8 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crate::comm::Scope;
+use crate::dispatch::Op;
 use crate::error::{Error, Result, ensure};
 use crate::fingerprint::fingerprint;
+use crate::ops::BroadcastAs;
 use crate::sharding::{Along, Sharding};
 use crate::tensor::tape::{Edge, Node, Recording, State, Step};
 use crate::tensor::{ShardTensor, Spec};
@@ -81,7 +83,13 @@ impl Frontier {
         gradient: Option<ShardTensor>,
     ) -> Result<()> {
         let (Some(Edge { node, output }), Some(gradient)) = (edge, gradient) else { return Ok(()) };
-        let gradient = conform(op, gradient, &node.outputs[*output])?;
+        let value = &node.outputs[*output];
+        let fits = (gradient.dims(), gradient.dtype()) == (value.dims(), value.dtype())
+            && gradient.mesh().ranks() == value.mesh().ranks();
+        ensure!(fits, op, "gave the gradient {gradient} for an input of {value:?}");
+        // A broadcast is large only in name, so its gradient is summed where it lies, not gathered.
+        let stays = node.op == BroadcastAs::NAME && gradient.mesh() == value.mesh();
+        let gradient = if stays { gradient } else { conform(op, &gradient, value)? };
         let (_, gradients) =
             self.0.entry(node.id).or_insert_with(|| (node.clone(), vec![None; node.outputs.len()]));
         gradients[*output] = add(gradients[*output].take(), Some(gradient))?;
@@ -90,10 +98,7 @@ impl Frontier {
 }
 
 /// Gives a gradient the sharding of its value.
-fn conform(op: &'static str, gradient: ShardTensor, value: &Spec) -> Result<ShardTensor> {
-    let fits = (gradient.dims(), gradient.dtype()) == (value.dims(), value.dtype())
-        && gradient.mesh().ranks() == value.mesh().ranks();
-    ensure!(fits, op, "gave the gradient {gradient} for an input of {value:?}");
+fn conform(op: &'static str, gradient: &ShardTensor, value: &Spec) -> Result<ShardTensor> {
     let like = if gradient.mesh() == value.mesh() {
         gradient.sharding()
     } else {
@@ -105,12 +110,11 @@ fn conform(op: &'static str, gradient: ShardTensor, value: &Spec) -> Result<Shar
 /// Adds two gradients of one value. If either is still to be summed over ranks, so is the result.
 fn add(a: Option<ShardTensor>, b: Option<ShardTensor>) -> Result<Option<ShardTensor>> {
     let (Some(a), Some(b)) = (&a, &b) else { return Ok(a.or(b)) };
-    let either = a
-        .spec
-        .axes()
-        .iter()
-        .zip(b.spec.axes())
-        .map(|(a, b)| if *b == Along::SUM { b.clone() } else { a.clone() });
-    let sharding = Sharding::from_axes(either);
-    a.redistribute(&sharding)?.add(&b.redistribute(&sharding)?).map(Some)
+    let as_terms = |x: &ShardTensor, other: &ShardTensor| {
+        let axes = x.spec.axes().iter().zip(other.spec.axes());
+        x.redistribute(Sharding::from_axes(axes.map(|pair| {
+            if pair == (&Along::REPLICATE, &Along::SUM) { Along::SUM } else { pair.0.clone() }
+        })))
+    };
+    as_terms(a, b)?.add(&as_terms(b, a)?).map(Some)
 }

@@ -15,7 +15,8 @@ use crate::tensor::{ShardTensor, Spec, tape};
 const OP: &str = "local_map";
 
 /// Calls `f` on this rank's shares of `inputs` and `weights`, and joins the ranks' results into a
-/// tensor with the given sharding. Communicates the results' shapes.
+/// tensor with the given sharding. Communicates the results' shapes, and the rows of any
+/// operand that is as long as the first input but split otherwise.
 ///
 /// It is yours to see that this equals `f` on the whole tensors, as it does when `f` treats rows
 /// independently. Inputs and weights get their gradients from candle, which gives none or a wrong
@@ -41,14 +42,17 @@ pub fn local_map(
     output: impl Into<Sharding>,
     f: impl Fn(&[Tensor], &[Tensor]) -> candle_core::Result<Tensor>,
 ) -> Result<ShardTensor> {
+    let lead = inputs.first().ok_or_else(|| Error::invalid(OP, "there must be an input"))?;
+    check_meshes(
+        OP,
+        &inputs.iter().chain(weights).map(|operand| operand.spec()).collect::<Vec<_>>(),
+    )?;
     let operands = inputs
         .iter()
         .chain(weights)
-        .map(|operand| operand.reduced())
+        .map(|operand| aligned(operand, lead))
         .collect::<Result<Vec<_>>>()?;
     let operands: Vec<&ShardTensor> = operands.iter().collect();
-    let lead = inputs.first().ok_or_else(|| Error::invalid(OP, "there must be an input"))?;
-    check_meshes(OP, &operands.iter().map(|operand| operand.spec()).collect::<Vec<_>>())?;
     let lineage = fingerprint(operands.iter().map(|operand| operand.lineage).collect::<Vec<_>>());
     let (_scope, output, taped) =
         (Scope::enter(OP, lineage), output.into(), tape::wanted(&operands));
@@ -71,17 +75,8 @@ pub fn local_map(
     };
     let result = result.inspect_err(|error| lead.mesh().world().spread(error))?;
 
-    // A result with the shares of the first input is taken to have its rows, even scattered ones.
     let mut joined = ShardTensor::from_local(compact(&result.detach())?, lead.mesh(), &output)?;
-    let rows = joined.spec.axes().iter().zip(lead.spec.axes()).zip(output.axes()).map(
-        |((along, lead), asked)| match (along.sharded(), lead.sharded(), &asked.split) {
-            (Some((dim, split)), Some((_, rows)), None) if split.shares() == rows.shares() => {
-                Along::shard(dim, rows.clone())
-            }
-            _ => along.clone(),
-        },
-    );
-    joined.spec = joined.spec.with_sharding(OP, Sharding::from_axes(rows))?;
+    joined.spec = joined.spec.with_sharding(OP, in_order_of(lead, &joined, &output)?)?;
     let mut outputs = [joined.with_lineage(fingerprint((OP, lineage)))];
     if taped {
         let specs: Vec<Spec> = operands.iter().map(|operand| operand.spec.clone()).collect();
@@ -101,6 +96,44 @@ pub fn local_map(
     }
     let [joined] = outputs;
     Ok(joined)
+}
+
+/// An operand with no sum pending, and with the rows of `lead` on each axis where it has as many.
+fn aligned(operand: &ShardTensor, lead: &ShardTensor) -> Result<ShardTensor> {
+    let reduced = operand.sharding().reduced();
+    let axes = reduced.axes().iter().zip(lead.spec.axes()).map(|(along, lead)| {
+        match along.sharded().zip(lead.sharded()) {
+            Some(((dim, own), (_, rows))) if own.len() == rows.len() => {
+                Along::shard(dim, rows.clone())
+            }
+            _ => along.clone(),
+        }
+    });
+    operand.redistribute(Sharding::from_axes(axes))
+}
+
+/// The sharding of a result whose rows follow those of `lead`, which matters if they are scattered.
+fn in_order_of(lead: &ShardTensor, result: &ShardTensor, asked: &Sharding) -> Result<Sharding> {
+    let mut sharding = result.sharding().clone();
+    for ((along, lead), asked) in result.spec.axes().iter().zip(lead.spec.axes()).zip(asked.axes())
+    {
+        if let (Some((dim, split)), Some((_, rows)), None) =
+            (along.sharded(), lead.sharded(), &asked.split)
+            && rows.is_scattered()
+        {
+            let same = rows.resized(split.len()).filter(|rows| rows.shares() == split.shares());
+            let unknown = || {
+                Error::invalid(
+                    OP,
+                    format!(
+                        "the result has {split:?}, which do not follow the input's {rows:?}; give its split"
+                    ),
+                )
+            };
+            sharding = sharding.with_split(dim, same.ok_or_else(unknown)?);
+        }
+    }
+    Ok(sharding)
 }
 
 /// The result of a rank without rows. Many candle ops refuse those, so its shape comes from one

@@ -50,7 +50,7 @@ pub fn recompute<const N: usize, const M: usize>(
         ensure!(
             same,
             OP,
-            "the function did something else the second time; was a parameter changed before backward?"
+            "the function did something else the second time; was a parameter changed before backward, or a tensor made inside from local data?"
         );
         Ok(outputs.to_vec())
     };

@@ -1,13 +1,12 @@
 //! Runs an op: checks it, picks its handler, and records it.
 
-use std::cell::RefCell;
-use std::collections::BTreeSet;
 use std::hash::Hasher;
 
 use smallvec::SmallVec;
 
 use super::handler::{Handler, Outputs, Run};
 use super::op::Op;
+use super::watch::note;
 use super::{backward, fallback, registry};
 use crate::comm::Scope;
 use crate::error::{Result, ensure};
@@ -55,6 +54,7 @@ pub(crate) fn check_meshes(op: &'static str, specs: &[&Spec]) -> Result<()> {
 
 fn run<O: Op>(op: O, inputs: &[&ShardTensor]) -> Result<Outputs> {
     let handler = choose(&op, inputs)?;
+    note(O::NAME, handler.name);
     let mut lineage = Fingerprint::default();
     lineage.write(O::NAME.as_bytes());
     op.hash_attributes(&mut lineage);
@@ -77,7 +77,6 @@ fn run_handler(
 ) -> Result<Outputs> {
     inputs.iter().for_each(|input| lineage.write_u64(input.lineage));
     let (_scope, _untaped) = (Scope::enter(op, lineage.finish()), Recording::set(false));
-    WATCHED.with_borrow_mut(|watched| watched.as_mut().map(|ops| ops.insert(op)));
     let mut outputs = handler()
         .inspect_err(|error| inputs.iter().for_each(|input| input.mesh().world().spread(error)))?;
     for output in &mut outputs.tensors {
@@ -85,14 +84,4 @@ fn run_handler(
         (output.lineage, output.edge) = (lineage.finish(), None);
     }
     Ok(outputs)
-}
-
-thread_local! {
-    static WATCHED: RefCell<Option<BTreeSet<&'static str>>> = const { RefCell::new(None) };
-}
-
-/// Runs `f`, and tells which ops it called.
-pub(crate) fn watch<T>(f: impl FnOnce() -> T) -> (T, BTreeSet<&'static str>) {
-    WATCHED.set(Some(BTreeSet::new()));
-    (f(), WATCHED.take().unwrap_or_default())
 }

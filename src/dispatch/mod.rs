@@ -34,12 +34,14 @@ mod fallback;
 mod handler;
 mod op;
 mod registry;
+mod watch;
 
 pub use backward::Backward;
+pub(crate) use call::check_meshes;
 pub use call::{call, call_many, handler_for};
-pub(crate) use call::{check_meshes, watch};
 pub use handler::{Handler, Outputs};
 pub use op::{Keep, Op};
 #[doc(hidden)]
 pub use registry::Registration;
 pub use registry::{HandlerInfo, OpInfo, ops};
+pub use watch::watch;

@@ -94,7 +94,23 @@ impl Entry {
     }
 }
 
-/// Every registered op, by name. Fails if two op types share a name. Does not communicate.
+/// Every registered op, by name. Does not communicate.
+///
+/// It fails if two op types share a name, and so does a call of either:
+///
+/// ```standalone_crate
+/// use shardtensor::dispatch::{self, Handler, Op};
+///
+/// #[derive(Debug)]
+/// struct MyRelu;
+///
+/// impl Op for MyRelu {
+///     const NAME: &str = "relu";
+/// }
+///
+/// shardtensor::register!(Handler::<MyRelu>::new("mine", |_, inputs| Ok(inputs[0].clone().into())));
+/// assert!(dispatch::ops().unwrap_err().to_string().contains("have the same name"));
+/// ```
 pub fn ops() -> Result<Vec<OpInfo>> {
     let mut entries: Vec<&Entry> = REGISTRY.values().collect();
     entries.sort_by_key(|entry| entry.name);

@@ -213,7 +213,12 @@ impl Graph {
                 &indices.placements(),
             )
         };
-        Self::from_edges(&list(from)?, &list(to)?, nodes)
+        // The lists follow from the neighbors, so a recomputed block gets the same graph.
+        Self::from_edges(
+            &list(from)?.with_lineage(indices.lineage),
+            &list(to)?.with_lineage(indices.lineage),
+            nodes,
+        )
     }
 
     /// The graph with an edge to each query from each point within the radius, in the order of

@@ -17,8 +17,8 @@ use crate::world::Mesh;
 /// A directed graph from source nodes to destination nodes, which may be the same, on a 1-D mesh.
 ///
 /// A rank owns some destinations with all their incoming edges, and some sources. The sources that
-/// its edges read from other ranks are its *halo*. Features under any sharding are accepted, and
-/// those under the graph's own splits are not moved. Cloning is cheap.
+/// its edges read from other ranks are its *halo*. Features under any other sharding than the
+/// graph's are first moved to it, which communicates whatever a method's doc says. Cloning is cheap.
 #[derive(Clone)]
 pub struct Graph(pub(super) Arc<Inner>);
 

@@ -63,7 +63,7 @@ binary_ops! {
     /// The elementwise difference.
     Sub sub(&Self) broadcast_sub: Linearity::Joint, Nothing, |g, backward, side| if side == 0 { g.clone() } else { g.neg()? };
     /// The elementwise product.
-    Mul mul(&Self) broadcast_mul: Linearity::Each(2), Inputs, |g, backward, side| g.broadcast_mul(backward.input(1 - side)?)?;
+    Mul mul(&Self) broadcast_mul: Linearity::None, Inputs, |g, backward, side| g.broadcast_mul(backward.input(1 - side)?)?;
     /// The elementwise quotient.
     Div div(&Self) broadcast_div: Linearity::None, Inputs, |g, backward, side| quotient_gradient(&g, backward, side)?;
     /// The elementwise minimum, or NaN if there is one.

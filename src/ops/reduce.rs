@@ -10,6 +10,7 @@ use super::pointwise::{Operand, check_floats, check_numbers};
 use super::rules::{Linearity, Rule};
 use crate::dispatch::{Backward, Handler, Keep, Op, Outputs, call};
 use crate::error::{Result, ensure};
+use crate::local::number::accumulator;
 use crate::local::reduce::reduce;
 use crate::local::rows::reshape;
 use crate::register;
@@ -71,6 +72,13 @@ impl Over {
         reduction: ReduceOp,
         scale: f64,
     ) -> Result<Outputs> {
+        // A scalar is finished here, so its terms need not be rounded to 16 bits.
+        let dims = self.shape(x.dims());
+        let dtype = if dims.is_empty() && !x.sharding().is_partial() {
+            accumulator(x.dtype())
+        } else {
+            x.dtype()
+        };
         let label = |dim| {
             if self.dims.contains(&dim) { self.keepdim.then_some(None) } else { Some(Some(dim)) }
         };
@@ -78,15 +86,22 @@ impl Over {
             op,
             inputs: vec![(0..x.rank()).map(Some).collect()],
             output: (0..x.rank()).filter_map(label).collect(),
-            shape: self.shape(x.dims()).into(),
-            dtype: x.dtype(),
+            shape: dims.into(),
+            dtype,
             linearity: if reduction == ReduceOp::Sum { Linearity::Joint } else { Linearity::None },
             reduction,
         };
         let total = rule.run(&[x], |x, shape: &Shape| {
-            reshape(&reduce(&x[0], &self.dims, reduction, scale)?, shape.dims())
+            reshape(&reduce(&x[0].to_dtype(dtype)?, &self.dims, reduction, scale)?, shape.dims())
         })?;
-        Ok(if total.rank() == 0 { total.reduced()? } else { total }.into())
+        if total.rank() > 0 {
+            return Ok(total.into());
+        }
+        // The reduction may span only some axes, but every rank is about to trust its result.
+        if total.sharding().is_partial() && total.mesh().shape().len() > 1 {
+            total.mesh().check_in_step()?;
+        }
+        Ok(total.reduced()?.to_dtype(x.dtype())?.into())
     }
 }
 
@@ -257,23 +272,25 @@ reductions! {
 
 /// In two passes, which stay accurate far from zero.
 fn variance(x: &ShardTensor, over: Over) -> Result<ShardTensor> {
-    let (x, count) = (x.reduced()?, over.count(x.dims()) as f64);
+    let (dtype, count) = (x.dtype(), over.count(x.dims()) as f64);
+    let x = x.reduced()?.to_dtype(accumulator(dtype))?;
     let squares = x.broadcast_sub(&x.mean_keepdim(over.dims.clone())?.reduced()?)?.sqr()?;
-    call(Sum { over, mean: true }, &[&squares])?.affine(count / (count - 1.), 0.)
+    call(Sum { over, mean: true }, &[&squares])?.affine(count / (count - 1.), 0.)?.to_dtype(dtype)
 }
 
 impl ShardTensor {
     /// `log(sum(exp(x)))` along dims, without overflow. Communicates if one of them is sharded.
     pub fn log_sum_exp(&self, dims: impl Dims) -> Result<Self> {
-        let (x, over) = (self.reduced()?, Over::new("log_sum_exp", self, dims, false)?);
+        let over = Over::new("log_sum_exp", self, dims, false)?;
+        let x = self.reduced()?.to_dtype(accumulator(self.dtype()))?;
         let shift = x.finite_max(&over.dims)?;
         let logs = x.broadcast_sub(&shift)?.exp()?.sum(over.dims.clone())?.log()?;
-        logs.add(&shift.reshape(logs.shape())?)
+        logs.add(&shift.reshape(logs.shape())?)?.to_dtype(self.dtype())
     }
 
     /// The square root of the sum of all squares, replicated. Communicates.
     pub fn norm(&self) -> Result<Self> {
-        self.sqr()?.sum_all()?.sqrt()
+        self.to_dtype(accumulator(self.dtype()))?.sqr()?.sum_all()?.sqrt()?.to_dtype(self.dtype())
     }
 
     /// The maximum along dims where it is finite and else 0, off the tape: a safe shift for `exp`.

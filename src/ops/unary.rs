@@ -143,7 +143,7 @@ impl Op for UnaryBackward {
 
 register!(Handler::<UnaryBackward>::new("pointwise", |op, inputs| {
     let (g, at) = (inputs[0], inputs[1]);
-    Ok(pointwise(UnaryBackward::NAME, [g, at], g.dtype(), Linearity::Each(1), &|[g, at]| {
+    Ok(pointwise(UnaryBackward::NAME, [g, at], g.dtype(), Linearity::First, &|[g, at]| {
         op.0.backward(g, at)
     })?
     .into())

@@ -33,6 +33,8 @@ pub(crate) struct Scatter {
     pub fingerprint: u64,
     /// The group of ranks that made the split.
     pub group: u64,
+    /// The rank of that group that knows this.
+    pub part: usize,
     /// The ids of this rank, in the order of its rows.
     pub ids: Vec<usize>,
     /// For this rank's even share of all ids, where each lies when the parts are laid end to end.

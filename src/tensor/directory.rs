@@ -72,7 +72,8 @@ impl Split {
             }
         }
         comm.settle(OP, complaint)?;
-        let scatter = Scatter { fingerprint: fingerprint(lists), group: comm.id(), ids, directory };
+        let scatter =
+            Scatter { fingerprint: fingerprint(lists), group: comm.id(), part: me, ids, directory };
         Ok(Self::from_scatter(&shares, scatter))
     }
 

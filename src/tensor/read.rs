@@ -29,10 +29,8 @@ impl ShardTensor {
     pub fn full_tensor(&self) -> Result<Tensor> {
         const OP: &str = "full_tensor";
         let _scope = Scope::enter(OP, self.lineage);
-        if self.mesh().world().settings().checks
-            && (self.sharding().is_replicated() || self.mesh().shape().len() > 1)
-        {
-            self.mesh().comm()?.meet("a check of the replicas")?;
+        if self.sharding().is_replicated() || self.mesh().shape().len() > 1 {
+            self.mesh().check_in_step()?;
         }
         let whole = self.spec.with_sharding(OP, self.mesh().replicated())?;
         Ok(self.moved(&whole)?.local)

@@ -181,6 +181,6 @@ fn shapes(like: &Tensor, dim: usize, lens: impl IntoIterator<Item = usize>) -> V
 /// The same on every rank, so that an op may hold a route.
 impl fmt::Debug for Route {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "route {} from {:?}", self.serial, self.split)
+        write!(f, "a route from {:?}", self.split)
     }
 }

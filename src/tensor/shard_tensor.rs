@@ -125,9 +125,9 @@ pub(crate) fn refused(op: &'static str, error: candle_core::Error) -> Error {
 }
 
 /// A user's tensor on the rank's device, cut off from candle's autograd. A `Var` or a view of one
-/// is copied, because an optimizer overwrites it.
+/// is copied, because an optimizer overwrites it, and so is an empty view, on which candle panics.
 pub(super) fn own(tensor: Tensor, device: &Device) -> Result<Tensor> {
-    match tensor.track_op() {
+    match tensor.track_op() || tensor.elem_count() == 0 {
         true => Ok(crate::local::rows::compact(&tensor.detach())?.to_device(device)?),
         false if tensor.device().same_device(device) => Ok(tensor),
         false => Ok(tensor.to_device(device)?),

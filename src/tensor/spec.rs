@@ -57,12 +57,21 @@ impl Spec {
         let sharding = sharding.resolve(op, shape.dims(), mesh.shape())?;
         for (axis, along) in sharding.axes().iter().enumerate() {
             if let Some((scatter, _)) = along.split.as_ref().and_then(|split| split.scatter()) {
-                let fits = scatter.group == mesh.axis_comm(axis)?.id();
+                let comm = mesh.axis_comm(axis)?;
                 ensure!(
-                    fits,
+                    scatter.group == comm.id(),
                     op,
                     "{along:?} was scattered over other ranks than axis {axis} of {mesh:?}"
                 );
+                if scatter.part != comm.rank() {
+                    return Err(comm.fail(
+                        op,
+                        format!(
+                            "{along:?} has the ids of rank {}; each rank needs its own split",
+                            scatter.part
+                        ),
+                    ));
+                }
             }
         }
         let local = sharding.share_dims(shape.dims(), mesh.here()?).into();

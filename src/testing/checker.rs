@@ -114,7 +114,7 @@ impl Checker {
             let (outcome, ops) = watch(|| self.run(&place(inputs, &world.mesh(), false)?, f));
             let outcome = outcome?;
             self.check_slopes(inputs, &outcome, &world.mesh(), f)?;
-            Ok((outcome, ops))
+            Ok((outcome, ops.into_iter().map(|(op, _)| op).collect::<BTreeSet<_>>()))
         };
         let (expected, ops) = launcher(1).run(alone)?.swap_remove(0);
         for &ranks in &self.ranks {

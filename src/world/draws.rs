@@ -7,15 +7,19 @@ use super::rank::World;
 use crate::fingerprint::fingerprint;
 use crate::local::generate::Stream;
 
-/// For each source of random numbers, its seed and how often it has drawn.
 #[derive(Clone, Default)]
-pub(crate) struct Draws(HashMap<u64, (u64, u64)>);
+pub(crate) struct Draws {
+    /// For each source of random numbers, its seed and how often it has drawn.
+    sources: HashMap<u64, (u64, u64)>,
+    /// The last seed set, from which a mesh starts that has not drawn yet.
+    seed: u64,
+}
 
 impl World {
     /// The next stream of a source, which starts from `seed` when it first draws.
     pub(crate) fn next_stream(&self, source: u64, seed: u64) -> Stream {
         let mut draws = self.draws();
-        let (seed, count) = draws.0.entry(source).or_insert((seed, 0));
+        let (seed, count) = draws.sources.entry(source).or_insert((seed, 0));
         *count += 1;
         Stream(fingerprint((*seed, *count)))
     }
@@ -23,13 +27,19 @@ impl World {
 
 impl Mesh {
     /// Restarts the random numbers of `rand`, `randn` and `dropout`, which start from seed 0.
-    /// Meshes of the same ranks share them. Does not communicate, but every rank must call it.
+    /// Does not communicate, but every rank must call it.
+    ///
+    /// Draws are counted for each set of ranks. A sub-mesh so counts apart from its mesh, unless
+    /// it is all of it; seed it before it draws to get the same numbers in both cases.
     pub fn set_seed(&self, seed: u64) {
-        self.world().draws().0.insert(self.source(), (seed, 0));
+        let mut draws = self.world().draws();
+        draws.sources.insert(self.source(), (seed, 0));
+        draws.seed = seed;
     }
 
     pub(crate) fn next_stream(&self) -> Stream {
-        self.world().next_stream(self.source(), 0)
+        let seed = self.world().draws().seed;
+        self.world().next_stream(self.source(), seed)
     }
 
     fn source(&self) -> u64 {

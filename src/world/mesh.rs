@@ -186,6 +186,15 @@ impl Mesh {
         Ok(member.whole.among(ranks).expect("the span passes through the caller"))
     }
 
+    /// Compares the current op and lineage over the whole mesh, if checks are on. Communicates.
+    pub(crate) fn check_in_step(&self) -> Result<()> {
+        if self.world().settings().checks {
+            self.comm()?.meet("a check of the replicas")
+        } else {
+            Ok(())
+        }
+    }
+
     pub(crate) fn id(&self) -> u64 {
         self.0.id
     }

@@ -22,7 +22,9 @@ fn marked_power(_: &ops::Powf, inputs: &[&ShardTensor]) -> Result<Outputs> {
 fn an_override_wins_by_priority_and_inherits_the_gradient() {
     on_threads(2, |world| {
         let x = ShardTensor::ones(3, DType::F64, &world.mesh(), &[Shard(0)])?.requires_grad();
-        let y = x.powf(MARKED)?;
+        let (y, used) = dispatch::watch(|| x.powf(MARKED));
+        assert!(used.contains(&("powf", "test_override")));
+        let y = y?;
         assert_eq!(
             (values(&y.full_tensor()?), values(&x.powf(2.)?.full_tensor()?)),
             (vec![0.; 3], vec![1.; 3])
@@ -124,4 +126,23 @@ fn a_gradient_that_candle_drops_is_an_error() {
             .backward()
     });
     assert_fails(job, &["rank 1: local_map: candle gave no gradient for operand 0"]);
+}
+
+#[test]
+fn local_map_aligns_its_inputs_and_keeps_a_scattered_order() {
+    on_threads(2, |world| {
+        let (mesh, whole) = (world.mesh(), counting(0, &[4, 2]));
+        let split = Split::scattered(world.comm(), [vec![3, 0], vec![1, 2]][world.rank()].clone())?;
+        let (a, b) = (
+            ShardTensor::from_full(&whole, &mesh, split)?,
+            ShardTensor::from_full(&whole, &mesh, &[Shard(0)])?,
+        );
+        let sums = local_map(&[&a, &b], &[], &[Shard(0)], |x, _| (&x[0] + &x[1])?.flatten_all())?;
+        assert_eq!(values(&sums.full_tensor()?), values(&(whole * 2.)?));
+        assert_fails(
+            local_map(&[&a], &[], &[Shard(0)], |x, _| x[0].narrow(0, 0, 1)),
+            &["give its split"],
+        );
+        Ok(())
+    });
 }

@@ -226,3 +226,12 @@ fn a_variable_is_copied() {
         Ok(())
     });
 }
+
+#[test]
+fn another_ranks_scattered_split_is_refused() {
+    let job = || launcher(2).threads().ranks(2);
+    let splits = job().run(|world| Split::scattered(world.comm(), vec![1 - world.rank()])).unwrap();
+    let placed =
+        job().run(|world| ShardTensor::from_full(&counting(0, &[2]), &world.mesh(), &splits[0]));
+    assert_fails(placed, &["rank 1: from_full", "has the ids of rank 0"]);
+}

@@ -20,8 +20,8 @@ pub(crate) enum Linearity {
     None,
     /// The op is linear in all inputs together, like a sum.
     Joint,
-    /// It is linear in each of its first so many inputs, like a product.
-    Each(usize),
+    /// It is linear in its first input, as a gradient rule is in the gradient.
+    First,
 }
 
 pub(crate) struct Rule {
@@ -145,14 +145,13 @@ impl Rule {
                 shard(&self.output).unwrap_or(Along::bare(Placement::Partial(self.reduction)));
             ways.push(Way { inputs, output, label });
         }
-        let terms = now.iter().position(|&along| *along == Along::SUM);
         let passes = match self.linearity {
             Linearity::None => false,
             Linearity::Joint => now.iter().all(|&along| *along == Along::SUM),
-            Linearity::Each(inputs) => ways.is_empty() && terms.is_some_and(|input| input < inputs),
+            Linearity::First => ways.is_empty() && *now[0] == Along::SUM,
         };
         if passes {
-            let keeps = |input| self.linearity == Linearity::Joint || Some(input) == terms;
+            let keeps = |input| self.linearity == Linearity::Joint || input == 0;
             let inputs = (0..now.len())
                 .map(|input| if keeps(input) { Along::SUM } else { Along::REPLICATE });
             ways.push(Way { inputs: inputs.collect(), output: Along::SUM, label: None });

@@ -90,6 +90,18 @@ fn long_and_far_sums_keep_their_digits() {
         assert!((far.var(0)?.to_scalar::<f32>()? - 500. / 3.).abs() < 1e-3);
         let halves = ShardTensor::ones(100_000, DType::F16, &world.mesh(), &[Shard(0)])?;
         assert_eq!(values(&halves.mean_all()?.full_tensor()?), [1.]);
+        assert_eq!(values(&halves.log_sum_exp(0)?.round()?.full_tensor()?), [13.]);
+        let large = rows(world, &[4], &[2, 2])?
+            .affine(1., -1.5)?
+            .sign()?
+            .affine(4e4, 0.)?
+            .to_dtype(DType::F16)?;
+        assert_eq!(values(&large.sum_all()?.full_tensor()?), [0.]);
+        let infinite = ShardTensor::full(f64::INFINITY, 1, &world.mesh(), &[Replicate])?;
+        assert_eq!(
+            values(&(rows(world, &[2], &[2, 0])?.sum_keepdim(0)? * infinite)?.full_tensor()?),
+            [f64::INFINITY]
+        );
         Ok(())
     });
 }
@@ -153,6 +165,45 @@ fn a_tensor_shows_where_it_lies_without_communicating() {
             ];
             assert_eq!((x.to_string().as_str(), x.diagram()), (lines[0], lines.join("\n")));
         }
+        Ok(())
+    });
+}
+
+#[test]
+fn replicas_that_part_ways_are_caught_at_a_scalar() {
+    let result = launcher(4).run(|world| {
+        let mesh = Mesh::new(world, &[("data", 2), ("model", 2)])?;
+        let x = ShardTensor::ones(4, DType::F32, &mesh, &[Shard(0), Replicate])?;
+        if world.rank() % 2 == 1 { (x * 2.)? } else { x }.sum_all()
+    });
+    assert_fails(result, &["sum", "different tensors"]);
+}
+
+#[test]
+fn a_seed_reaches_sub_meshes() {
+    let draw = |side| {
+        let job = launcher(side * side).run(|world| {
+            let mesh = Mesh::new(world, &[("data", side), ("model", side)])?;
+            mesh.set_seed(7);
+            Ok(values(
+                &ShardTensor::rand(0f32, 1., 5, &mesh.sub_mesh(&["data"])?, &[Shard(0)])?
+                    .full_tensor()?,
+            ))
+        });
+        job.unwrap().swap_remove(0)
+    };
+    assert_eq!(draw(1), draw(2));
+}
+
+#[test]
+fn an_empty_view_is_a_share_like_any_other() {
+    on_threads(2, |world| {
+        let columns = counting(0, &[world.rank(), 3]).narrow(1, 1, 2)?;
+        let x = ShardTensor::from_local(columns, &world.mesh(), &[Shard(0)])?;
+        assert_eq!(
+            values(&x.gt(1.)?.where_cond(&x, &x.neg()?)?.to_dtype(DType::I64)?.full_tensor()?),
+            [-1., 2.]
+        );
         Ok(())
     });
 }

@@ -73,7 +73,11 @@ fn backward_never_allocates_a_sharded_tensors_global_size() {
             let x = ShardTensor::rand(0f32, 1., (ROWS, 32), &mesh, split)?.requires_grad();
             let w = ShardTensor::rand(0f32, 1., (32, 32), &mesh, &[Replicate])?.requires_grad();
             let ids = ShardTensor::arange_step(0i64, ROWS as i64, 2, &mesh, &[Shard(0)])?;
-            let centered = x.broadcast_sub(&x.mean_keepdim(0)?)?.matmul(&w)?.softmax(0)?;
+            let centered = x
+                .sub(&x.mean_keepdim(0)?.broadcast_as(x.shape())?)?
+                .add(&w.get(0)?.broadcast_as(x.shape())?)?
+                .matmul(&w)?
+                .softmax(0)?;
             let losses: [Result<ShardTensor>; 5] = [
                 centered.sum_all(),
                 x.max(0)?.mean_all(),
