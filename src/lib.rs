@@ -29,6 +29,7 @@ pub use error::{Error, Result};
 #[doc(hidden)]
 pub use inventory as __inventory;
 pub use local::device::DeviceKind;
+pub use ops::grid::{Boundary, Halo};
 pub use ops::search;
 pub use sharding::{Placement, ReduceOp, Sharding, Split};
 pub use tensor::{Route, RowStore, ShardTensor, Spec};

@@ -6,7 +6,7 @@ use std::ops::{Deref, Range};
 use candle_core::op::BackpropOp;
 use candle_core::{CpuStorage, DType, Device, Shape, Storage, StorageRef, Tensor, WithDType};
 
-use super::memory::prefer_huge_pages;
+use super::memory::zeroed;
 use crate::error::{Error, Result};
 
 /// Evaluates `$body` with `$T` as the element type of `$dtype`, or else `$other`.
@@ -119,17 +119,11 @@ pub(crate) struct Buffer {
 
 impl Buffer {
     pub fn new(shape: impl Into<Shape>, dtype: DType) -> Result<Self> {
-        fn zeros<T: WithDType>(len: usize) -> Vec<T> {
-            let mut zeros = vec![T::zero(); len];
-            prefer_huge_pages(&mut zeros);
-            zeros
-        }
-
         let shape = shape.into();
         let len = shape.elem_count();
-        let storage = with_number!(dtype, T => T::to_cpu_storage_owned(zeros(len)), else match dtype {
-            DType::F8E4M3 => CpuStorage::F8E4M3(zeros(len)),
-            DType::F8E8M0 => CpuStorage::F8E8M0(zeros(len)),
+        let storage = with_number!(dtype, T => T::to_cpu_storage_owned(zeroed(len)), else match dtype {
+            DType::F8E4M3 => CpuStorage::F8E4M3(zeroed(len)),
+            DType::F8E8M0 => CpuStorage::F8E8M0(zeroed(len)),
             _ => return Err(Error::other(format!("{dtype:?} elements are not whole bytes"))),
         });
         Ok(Self { storage, shape })

@@ -58,7 +58,7 @@ impl Epilogue<'_> {
 
 /// A matrix somewhere in a tensor's storage.
 #[derive(Clone, Copy)]
-struct Matrix<'a, T> {
+pub(super) struct Matrix<'a, T> {
     storage: &'a [T],
     row_stride: usize,
     column_stride: usize,
@@ -73,6 +73,15 @@ impl<'a, T> Matrix<'a, T> {
         let (_, offset) =
             layout.dims().iter().zip(strides).rfold((batch, layout.start_offset()), place);
         Self { storage: &storage[offset..], row_stride: last[0], column_stride: last[1] }
+    }
+
+    /// The matrix whose rows start `stride` apart.
+    pub fn rows(storage: &'a [T], stride: usize) -> Self {
+        Self { storage, row_stride: stride, column_stride: 1 }
+    }
+
+    pub fn t(self) -> Self {
+        Self { row_stride: self.column_stride, column_stride: self.row_stride, ..self }
     }
 
     fn from(self, row: usize, column: usize) -> Self {
@@ -137,6 +146,18 @@ fn finish<T: Real>(output: &mut [T], bias: Option<&[T]>, relu: bool) {
 
 /// Sets the rows of `output`, which are `n` wide, to the product over `k` terms. On one thread.
 fn multiply<T: Real>(a: Matrix<T>, b: Matrix<T>, k: usize, n: usize, output: &mut [T]) {
+    multiply_onto(a, b, k, n, output, false);
+}
+
+/// The same, or if `add`, adds the product to them.
+pub(super) fn multiply_onto<T: Real>(
+    a: Matrix<T>,
+    b: Matrix<T>,
+    k: usize,
+    n: usize,
+    output: &mut [T],
+    add: bool,
+) {
     let m = output.len() / n;
     assert!(!a.from(m - 1, k - 1).storage.is_empty() && !b.from(k - 1, n - 1).storage.is_empty());
     // SAFETY: the last element of each operand is in its slice, and `output` is `m` by `n`.
@@ -148,14 +169,14 @@ fn multiply<T: Real>(a: Matrix<T>, b: Matrix<T>, k: usize, n: usize, output: &mu
             output.as_mut_ptr(),
             1,
             n as isize,
-            false,
+            add,
             a.storage.as_ptr(),
             a.column_stride as isize,
             a.row_stride as isize,
             b.storage.as_ptr(),
             b.column_stride as isize,
             b.row_stride as isize,
-            T::of(0.),
+            T::of(f64::from(add)),
             T::of(1.),
             false,
             false,

@@ -41,6 +41,13 @@ pub(crate) fn with_room<T>(len: usize) -> Vec<T> {
     vector
 }
 
+/// Zeros for a kernel that writes them in an order of its own. Large ones are not touched here.
+pub(crate) fn zeroed<T: candle_core::WithDType>(len: usize) -> Vec<T> {
+    let mut zeros = vec![T::zero(); len];
+    prefer_huge_pages(&mut zeros);
+    zeros
+}
+
 /// Page faults on a large fresh buffer cost more than most kernels, and huge pages make them rare.
 pub(crate) fn prefer_huge_pages<T>(memory: &mut [T]) {
     const HUGE: usize = 2 << 20;

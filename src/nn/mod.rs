@@ -20,21 +20,29 @@
 //! # Ok::<(), shardtensor::Error>(())
 //! ```
 
+mod attention;
 mod bridge;
+mod conv;
 mod graph_layers;
+mod grid_norm;
 mod layers;
 pub mod loss;
 mod mesh_graph_net;
 mod module;
 mod optimizer;
 mod param;
+mod spectral;
 mod weights;
 
+pub use attention::SelfAttention;
 pub use bridge::CandleOptimizer;
+pub use conv::{Conv, Conv1d, Conv2d, Conv3d, ConvOptions};
 pub use graph_layers::{GatConv, GcnConv, SageConv};
+pub use grid_norm::{BatchNorm, GroupNorm};
 pub use layers::{Dropout, Embedding, LayerNorm, Linear, Mlp, RmsNorm};
 pub use mesh_graph_net::{MeshGraphBlock, MeshGraphNet};
 pub use module::{Module, Sequential};
 pub use optimizer::{AdamW, Optimizer, Sgd, clip_grad_norm};
 pub use param::Param;
+pub use spectral::SpectralConv;
 pub use weights::{Init, Weights};

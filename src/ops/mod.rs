@@ -1,10 +1,13 @@
 //! The built-in ops. Programs call them as methods of [`ShardTensor`](crate::ShardTensor); the
 //! types here are for [registering](crate::register) handlers of your own for them.
 
+mod attention;
 mod binary;
 mod compare;
 mod cumsum;
+mod fft;
 mod generate;
+pub(crate) mod grid;
 mod index;
 mod matmul;
 mod norm;
@@ -19,9 +22,14 @@ mod softmax;
 mod unary;
 mod view;
 
+pub use attention::Attention;
 pub use binary::*;
 pub use compare::{Cmp, WhereCond};
 pub use cumsum::Cumsum;
+pub use fft::Fft;
+pub use grid::{
+    AvgPool, BatchNorm, Conv, GroupNorm, MaxPool, Pad, Roll, UpsampleLinear, UpsampleNearest,
+};
 pub use index::*;
 pub use matmul::{Linear, Matmul};
 pub use norm::LayerNorm;

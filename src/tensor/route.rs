@@ -1,6 +1,7 @@
 //! A plan that says which rows go to which rank.
 
 use std::fmt;
+use std::ops::Range;
 
 use candle_core::{Shape, Tensor};
 
@@ -11,7 +12,7 @@ use crate::comm::{Communicator, Scope};
 use crate::error::{Error, Result, ensure};
 use crate::fingerprint::fingerprint;
 use crate::local::rows::{Rows, add_rows, join, with_len};
-use crate::sharding::Split;
+use crate::sharding::{Split, overlap};
 
 const OP: &str = "route";
 
@@ -91,6 +92,33 @@ impl Route {
         })
     }
 
+    /// The route to the ascending runs of rows that `runs` lists for each rank, from ranges. Every
+    /// rank can work out what the others want, so making it does not communicate.
+    pub(crate) fn to_runs(
+        comm: &Communicator,
+        split: &Split,
+        runs: &dyn Fn(usize) -> Vec<Range<usize>>,
+    ) -> Result<Self> {
+        let between = |owner: usize, rank: usize| -> Vec<Range<usize>> {
+            let held = runs(rank).into_iter().map(|run| overlap(&run, &split.span(owner)));
+            held.filter(|run| !run.is_empty()).collect()
+        };
+        let send = |rank| match &between(comm.rank(), rank)[..] {
+            [run] => Ok(Rows::Range(run.clone())),
+            runs => Rows::new(&runs.iter().cloned().flatten().collect::<Vec<_>>(), comm.device()),
+        };
+        let count = |owner| between(owner, comm.rank()).iter().map(Range::len).sum();
+        let arrivals = Split::from_shares(&(0..comm.size()).map(count).collect::<Vec<_>>());
+        Ok(Self {
+            comm: comm.clone(),
+            split: split.clone(),
+            serial: comm.serial(OP)?,
+            sends: (0..comm.size()).map(send).collect::<Result<_>>()?,
+            places: Rows::Range(0..arrivals.len()),
+            arrivals,
+        })
+    }
+
     /// The rows that this rank wanted, of a tensor whose `dim` is split as the route's was.
     pub fn forward(&self, tensor: &ShardTensor, dim: usize) -> Result<Tensor> {
         let axis = tensor
@@ -142,12 +170,14 @@ impl Route {
 
     /// [`forward`](Self::forward) on a share.
     pub(crate) fn gather(&self, share: &Tensor, dim: usize) -> Result<Tensor> {
+        self.places.select(&join(&self.pieces(share, dim)?, dim)?, dim)
+    }
+
+    /// The distinct rows that come from each rank.
+    pub(crate) fn pieces(&self, share: &Tensor, dim: usize) -> Result<Vec<Tensor>> {
         let _scope = self.scope(share, dim);
-        let arrived = self.comm.all_to_all_into(
-            &self.parts(share, dim)?,
-            &shapes(share, dim, self.arrivals.shares()),
-        )?;
-        self.places.select(&join(&arrived, dim)?, dim)
+        self.comm
+            .all_to_all_into(&self.parts(share, dim)?, &shapes(share, dim, self.arrivals.shares()))
     }
 
     /// Begins [`gather`](Self::gather), and gives the function that waits for the rows.

@@ -14,6 +14,7 @@ mod files;
 #[cfg(feature = "cuda")]
 mod gpu;
 mod graphs;
+mod grids;
 mod meshes;
 mod ops;
 mod pipelines;

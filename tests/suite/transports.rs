@@ -9,8 +9,15 @@ use shardtensor::{Error, Launcher, ReduceOp, Result, World};
 use crate::common::{assert_fails, mpi, on_ranks};
 
 /// The modules whose tests hold on any number of ranks.
-const PORTABLE: &[&str] =
-    &["collectives::", "faults::", "redistribution::", "search::properties", "search::bisection"];
+const PORTABLE: &[&str] = &[
+    "collectives::",
+    "faults::",
+    "redistribution::",
+    "search::properties",
+    "search::bisection",
+    "grids::convolutions::any",
+    "grids::fourier::transforms",
+];
 
 #[test]
 fn the_suite_passes_under_mpi() {

@@ -279,6 +279,36 @@ fn searches(coverage: &mut Coverage) {
     coverage.check("radius", &x, |x| Ok(x[0].radius(&x[1], 1.)?.distances));
 }
 
+fn grids(coverage: &mut Coverage) {
+    like_candle!(
+        coverage,
+        samples(&[&[2, 4, 7, 6], &[4, 2, 3, 2], &[4, 3, 2, 3]]),
+        |x| x[0].conv2d(&x[1], 1, 2, 1, 2),
+        x[0].conv_transpose2d(&x[2], 1, 1, 2, 1),
+        x[0].avg_pool2d_with_stride((3, 2), (2, 1)),
+        x[0].max_pool2d_with_stride((3, 2), (2, 2)),
+        x[0].upsample_nearest2d(14, 3),
+        x[0].upsample_bilinear2d(10, 4, false),
+        x[0].upsample_bilinear2d(3, 13, true),
+        x[0].pad_with_zeros(2, 3, 1)?.pad_with_same(1, 0, 5)?.roll(-9, 3),
+    );
+    let x = samples(&[&[3, 4, 5], &[4], &[4], &[4, 2, 3]]);
+    coverage.check("group", &x[..3], |x| x[0].group_norm(2, Some(&x[1]), Some(&x[2]), 1e-5));
+    coverage.check("batch", &x[..3], |x| x[0].batch_norm(Some(&x[1]), Some(&x[2]), 1e-5));
+    coverage.check("transposed", &x, |x| x[0].conv_transpose1d(&x[3], 2, 1, 3, 2, 2));
+}
+
+fn sequences(coverage: &mut Coverage) {
+    let x = samples(&[&[2, 4, 7, 3], &[2, 2, 5, 3], &[2, 2, 5, 2]]);
+    coverage
+        .check("attention", &x, |x| x[0].scaled_dot_product_attention(&x[1], &x[2], false, None));
+    coverage
+        .check("causal", &x, |x| x[0].scaled_dot_product_attention(&x[1], &x[2], true, Some(2.)));
+    let x = samples(&[&[3, 5, 4], &[3, 4, 2]]);
+    coverage.check("rfftn", &x[..1], |x| x[0].rfftn(&[0, 2, 1]));
+    coverage.check("irfftn", &x[1..], |x| x[0].irfftn(4, &[0, 1]));
+}
+
 fn empty_tensors(coverage: &mut Coverage) {
     let x = samples(&[&[0, 3], &[3, 2]]);
     assert_eq!(
@@ -302,6 +332,8 @@ fn every_registered_op_passes_the_checker() {
         searches,
         graph_ops,
         graph_layers,
+        grids,
+        sequences,
         empty_tensors,
     ];
     let run = |family: fn(&mut Coverage)| {

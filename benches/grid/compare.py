@@ -1,0 +1,76 @@
+"""Times a U-Net step and causal attention beside PyTorch, and says whether each target is met."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+PEER = [sys.executable, "-W", "ignore", str(Path(__file__).with_name("peer.py"))]
+TUNED = ["env", "MALLOC_MMAP_MAX_=0", "MALLOC_TRIM_THRESHOLD_=16000000000"]
+MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--mca", "btl", "self,vader"]
+CORES = sorted(os.sched_getaffinity(0))[:2]
+# The most memory that one of 4 ranks may take, as a fraction of a single rank's.
+MEMORY = {"unet": 0.35, "attention": 0.55}
+
+
+def at_once(*jobs: tuple[list[str], list[int]]) -> dict[str, float]:
+    """Runs commands together, each on its cores, and gives the report of the slowest."""
+    pinned = [["taskset", "-c", ",".join(map(str, cores)), *command] for command, cores in jobs]
+    running = [subprocess.Popen(command, stdout=subprocess.PIPE) for command in pinned]
+    outputs = [process.communicate()[0] for process in running]
+    if any(process.returncode for process in running):
+        sys.exit(f"{pinned} failed")
+    reports: list[dict[str, float]] = [json.loads(output) for output in outputs]
+    return max(reports, key=lambda report: report["seconds"])
+
+
+def show(model: str, figures: str, met: bool) -> None:
+    print(f"{model:10}{figures}  [{'met' if met else 'MISSED'}]", flush=True)
+
+
+def speed(ours: str, model: str, steps: str) -> None:
+    jobs = {
+        "one rank": [ours, model, "1", steps],
+        "PyTorch": [*PEER, model, steps],
+        "with malloc tuned": [*TUNED, *PEER, model, steps],
+    }
+    reports = {name: at_once((job, CORES)) for name, job in jobs.items()}
+    figures = [f"{name} {r['seconds']:.2f} s, {r['memory']:.0f} MiB" for name, r in reports.items()]
+    mine, *theirs = (report["seconds"] for report in reports.values())
+    show(model, "; ".join(figures), mine <= 1.5 * min(theirs))
+
+
+def scaling(ours: str, model: str, steps: str) -> None:
+    whole, half = ([ours, model, divisor, steps] for divisor in "12")
+    alone = at_once((whole, CORES[:1]))["seconds"]
+    together = at_once(([*MPIRUN, "--bind-to", "core", "-n", "2", *whole], CORES))["seconds"]
+    apart = at_once(*((half, [core]) for core in CORES))["seconds"]
+    figures = f"scaling {apart / together:.0%}: 2 ranks {together:.2f} s, 2 halves {apart:.2f} s"
+    gain = f"{alone / together:.2f} times as fast as 1 rank on 1 core ({alone:.2f} s)"
+    show(model, f"{figures}; {gain}", apart >= 0.9 * together)
+
+
+def memory(ours: str, model: str, _steps: str) -> None:
+    job = [*MPIRUN, "--bind-to", "none", "--mca", "mpi_yield_when_idle", "1", "-n"]
+    one, four = (at_once(([*job, n, ours, model, "1", "2"], CORES))["memory"] for n in "14")
+    figures = f"memory {four / one:.0%}: {four:.0f} MiB on each of 4 ranks, {one:.0f} MiB on 1"
+    show(model, figures, four <= MEMORY[model] * one)
+
+
+def main() -> None:
+    groups = {"speed": speed, "scaling": scaling, "memory": memory}
+    parser = argparse.ArgumentParser(prog="benches/grid/run", description=__doc__)
+    parser.add_argument("--ours", help=argparse.SUPPRESS)
+    parser.add_argument("--models", nargs="+", choices=MEMORY, default=list(MEMORY))
+    parser.add_argument("--only", nargs="+", choices=groups, default=list(groups))
+    parser.add_argument("--steps", type=int, default=5, help="the best of so many counts")
+    arguments = parser.parse_args()
+    for group in arguments.only:
+        for model in arguments.models:
+            groups[group](arguments.ours, model, str(arguments.steps))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,172 @@
+//! Attention on tiles of scores that stay in cache. Tiles that no query sees are skipped.
+
+use std::ops::Range;
+
+use candle_core::{Device, Tensor};
+use rayon::prelude::*;
+
+use super::{Attention, Running, Upstream};
+use crate::error::Result;
+use crate::local::host::view;
+use crate::local::matmul::{Matrix, multiply_onto};
+use crate::local::memory::zeroed;
+use crate::local::real::{Real, fold_lanes, vectorized};
+use crate::local::reduce::reduce;
+use crate::local::rows::with_len;
+use crate::sharding::ReduceOp;
+
+/// The queries in a tile.
+const QUERIES: usize = 192;
+/// The keys in a tile.
+const KEYS: usize = 384;
+
+/// The tiles of keys that some queries see.
+fn tiles(seen: &[usize]) -> impl Iterator<Item = Range<usize>> {
+    let end = seen[seen.len() - 1];
+    (0..end).step_by(KEYS).map(move |start| start..end.min(start + KEYS))
+}
+
+/// The part of a row of scores that its query sees. The rest becomes zero.
+#[inline(always)]
+fn visible<'a, T: Real>(row: &'a mut [T], seen: usize, keys: &Range<usize>) -> &'a mut [T] {
+    let (visible, hidden) = row.split_at_mut(seen.clamp(keys.start, keys.end) - keys.start);
+    hidden.fill(T::of(0.));
+    visible
+}
+
+/// Turns a query's scores into weights, and brings its running softmax up to date.
+#[inline(always)]
+fn advance<T: Real>(scores: &mut [T], [top, total]: &mut [T; 2], sum: &mut [T]) {
+    // A NaN that this skips still reaches the total.
+    let higher = fold_lanes(scores, scores, *top, |x, _| x, |a, b| if b > a { b } else { a });
+    for score in &mut *scores {
+        *score = (*score - higher).quick_exp();
+    }
+    let factor = (*top - higher).quick_exp();
+    sum.iter_mut().for_each(|sum| *sum *= factor);
+    *total = *total * factor + fold_lanes(scores, scores, T::of(0.), |x, _| x, T::plus);
+    *top = higher;
+}
+
+/// Turns a query's scores into weights, and the weights' gradients into the scores'.
+#[inline(always)]
+fn retreat<T: Real>(scores: &mut [T], slopes: &mut [T], log_total: T, overlap: T) {
+    for (score, slope) in scores.iter_mut().zip(slopes) {
+        *score = (*score - log_total).quick_exp();
+        *slope = *score * (*slope - overlap);
+    }
+}
+
+/// Threads take tiles of queries.
+pub(super) fn forward<T: Real>(block: &Attention) -> Result<Running> {
+    let &Attention { queries, keys, values, seen, scale } = block;
+    let ((slabs, heads, len, width), (_, _, count, depth)) = (queries.dims4()?, values.dims4()?);
+    let (q, k, v) = (&*view::<T>(queries)?, &*view::<T>(keys)?, &*view::<T>(values)?);
+    let mut sums = zeroed::<T>(slabs * heads * len * depth);
+    let mut states = vec![[T::min_value(), T::of(0.)]; slabs * heads * len];
+    let by_head = sums.par_chunks_mut(len * depth).zip(states.par_chunks_mut(len));
+    by_head.enumerate().for_each(|(head, (sums, states))| {
+        let (k, v) = (&k[head / heads * count * width..], &v[head / heads * count * depth..]);
+        let tasks = sums.par_chunks_mut(QUERIES * depth).zip(states.par_chunks_mut(QUERIES));
+        tasks.enumerate().for_each_init(Vec::new, |scores, (task, (sums, states))| {
+            let seen = &seen[task * QUERIES..][..states.len()];
+            let q = &q[(head * len + task * QUERIES) * width..][..seen.len() * width];
+            let q: Vec<T> = q.iter().map(|&q| q * T::of(scale)).collect();
+            for keys in tiles(seen) {
+                let (k, v, n) = (&k[keys.start * width..], &v[keys.start * depth..], keys.len());
+                scores.resize(seen.len() * n, T::of(0.));
+                let (q, k) = (Matrix::rows(&q, width), Matrix::rows(k, width));
+                multiply_onto(q, k.t(), width, n, scores, false);
+                for (query, (row, sum)) in
+                    scores.chunks_mut(n).zip(sums.chunks_mut(depth)).enumerate()
+                {
+                    vectorized!(advance(visible(row, seen[query], &keys), &mut states[query], sum));
+                }
+                multiply_onto(
+                    Matrix::rows(scores, n),
+                    Matrix::rows(v, depth),
+                    n,
+                    depth,
+                    sums,
+                    true,
+                );
+            }
+        });
+    });
+    let column = |at: usize| {
+        let column = states.iter().map(|state| state[at]).collect();
+        Tensor::from_vec(column, (slabs, heads, len, 1), &Device::Cpu)
+    };
+    let sum = Tensor::from_vec(sums, (slabs, heads, len, depth), &Device::Cpu)?;
+    Ok(Running { top: column(0)?, total: column(1)?, sum })
+}
+
+/// Threads take slabs. If those are too few, they take turns at a slab's tiles of queries, in lanes
+/// that each have their own sums for the keys and values.
+pub(super) fn backward<T: Real>(block: &Attention, upstream: &Upstream) -> Result<[Tensor; 3]> {
+    let &Attention { queries, keys, values, seen, scale } = block;
+    let ((slabs, heads, len, width), (_, _, count, depth)) = (queries.dims4()?, values.dims4()?);
+    let (q, k, v) = (&*view::<T>(queries)?, &*view::<T>(keys)?, &*view::<T>(values)?);
+    let (g, log_totals) = (&*view::<T>(&upstream.gradient)?, &*view::<T>(&upstream.log_total)?);
+    let (overlaps, scale) = (&*view::<T>(&upstream.overlap)?, T::of(scale));
+    let lanes = rayon::current_num_threads().div_ceil(slabs);
+    let [mut of_q, mut of_k, mut of_v] =
+        [q.len(), lanes * k.len(), lanes * v.len()].map(zeroed::<T>);
+
+    let mut tasks: Vec<Vec<_>> = (0..slabs * lanes).map(|_| Vec::new()).collect();
+    for (head, of_q) in of_q.chunks_mut(len * width).enumerate() {
+        for (tile, of_q) in of_q.chunks_mut(QUERIES * width).enumerate() {
+            tasks[head / heads * lanes + (head + tile) % lanes].push((head, tile * QUERIES, of_q));
+        }
+    }
+    let sums = of_k.par_chunks_mut(count * width).zip(of_v.par_chunks_mut(count * depth));
+    sums.zip(tasks).for_each(|((of_k, of_v), tasks)| {
+        let (mut scores, mut slopes) = (Vec::new(), Vec::new());
+        for (head, first, of_q) in tasks {
+            let (m, row, slab) = (of_q.len() / width, head * len + first, head / heads * count);
+            let q: Vec<T> = q[row * width..][..m * width].iter().map(|&q| q * scale).collect();
+            let (q, g) = (Matrix::rows(&q, width), Matrix::rows(&g[row * depth..], depth));
+            for keys in tiles(&seen[first..][..m]) {
+                let k = Matrix::rows(&k[(slab + keys.start) * width..], width);
+                let (v, n) = (Matrix::rows(&v[(slab + keys.start) * depth..], depth), keys.len());
+                scores.resize(m * n, T::of(0.));
+                slopes.resize(m * n, T::of(0.));
+                multiply_onto(q, k.t(), width, n, &mut scores, false);
+                multiply_onto(g, v.t(), depth, n, &mut slopes, false);
+                for (at, rows) in scores.chunks_mut(n).zip(slopes.chunks_mut(n)).enumerate() {
+                    let [scores, slopes] =
+                        [rows.0, rows.1].map(|row| visible(row, seen[first + at], &keys));
+                    vectorized!(retreat(scores, slopes, log_totals[row + at], overlaps[row + at]));
+                }
+                let (weights, slopes) = (Matrix::rows(&scores, n), Matrix::rows(&slopes, n));
+                multiply_onto(slopes, k, n, width, of_q, true);
+                multiply_onto(
+                    slopes.t(),
+                    q,
+                    m,
+                    width,
+                    &mut of_k[keys.start * width..][..n * width],
+                    true,
+                );
+                multiply_onto(
+                    weights.t(),
+                    g,
+                    m,
+                    depth,
+                    &mut of_v[keys.start * depth..][..n * depth],
+                    true,
+                );
+            }
+            of_q.iter_mut().for_each(|of_q| *of_q *= scale);
+        }
+    });
+    let total = |sums: Vec<T>, like: &Tensor| {
+        let sums = Tensor::from_vec(sums, with_len(like.dims(), 1, lanes), &Device::Cpu)?;
+        if lanes == 1 { Ok(sums) } else { reduce(&sums, &[1], ReduceOp::Sum, 1.) }
+    };
+    Ok([
+        Tensor::from_vec(of_q, queries.shape(), &Device::Cpu)?,
+        total(of_k, keys)?,
+        total(of_v, values)?,
+    ])
+}

@@ -1,0 +1,94 @@
+//! Fourier transforms of lines. A complex number is a pair along the last dim.
+
+use candle_core::{Device, Tensor};
+use rustfft::num_complex::Complex;
+use rustfft::{FftDirection, FftNum, FftPlanner};
+
+use super::binary::Binary;
+use super::host::{view, zeros};
+use super::memory::{GRAIN, filled};
+use super::number::widen;
+use super::real::{Real, with_real};
+use super::rows::{Rows, join, with_len};
+use crate::error::Result;
+
+/// A linear map between a signal and some of its frequencies. Flipping `inverse` transposes it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Transform {
+    /// The length of the signal.
+    pub len: usize,
+    /// Whether the signal is real.
+    pub real: bool,
+    /// The spectrum holds the first so many frequencies, and then the last so many.
+    pub modes: (usize, usize),
+    /// Whether it goes from the spectrum to the signal.
+    pub inverse: bool,
+    /// Whether frequencies are weighted as they must be to undo the plain transform.
+    pub weighted: bool,
+}
+
+impl Transform {
+    /// The length of a resulting line, and the numbers in each of its elements.
+    pub fn result(&self) -> [usize; 2] {
+        match self.inverse {
+            true => [self.len, if self.real { 1 } else { 2 }],
+            false => [self.modes.0 + self.modes.1, 2],
+        }
+    }
+
+    /// Transforms `[lines, length, 1 or 2]`.
+    pub fn apply(&self, lines: &Tensor) -> Result<Tensor> {
+        let (&Self { len, modes: (low, high), .. }, [rows, parts]) = (self, self.result());
+        if lines.elem_count() == 0 {
+            return zeros((lines.dims()[0], rows, parts), lines.dtype(), lines.device());
+        }
+        let x = widen(lines)?;
+        let run = |x: &Tensor, rows| Rows::Range(rows).select(x, 1);
+        let result = if self.inverse {
+            let x = self.weigh(x)?;
+            let gap = zeros(with_len(x.dims(), 1, len - low - high), x.dtype(), x.device())?;
+            let spectrum = join(&[run(&x, 0..low)?, gap, run(&x, low..low + high)?], 1)?;
+            complex(&spectrum.contiguous()?, true)?.narrow(2, 0, parts)?
+        } else {
+            let signal = if self.real { x.pad_with_zeros(2, 0, 1)? } else { x };
+            let x = complex(&signal.contiguous()?, false)?;
+            self.weigh(join(&[run(&x, 0..low)?, run(&x, len - high..len)?], 1)?)?
+        };
+        Ok(result.to_dtype(lines.dtype())?.contiguous()?)
+    }
+
+    fn weigh(&self, spectrum: Tensor) -> Result<Tensor> {
+        if !self.weighted {
+            return Ok(spectrum);
+        }
+        // In a real signal, a frequency also stands for its mirror image, unless it is its own.
+        let count =
+            |mode: usize| if self.real && !(2 * mode).is_multiple_of(self.len) { 2. } else { 1. };
+        let weights = (0..spectrum.dims()[1]).flat_map(|mode| [count(mode) / self.len as f64; 2]);
+        let weights = Tensor::from_iter(weights, spectrum.device())?.to_dtype(spectrum.dtype())?;
+        Binary::Mul.apply(&spectrum, &weights.reshape(((), 2))?.broadcast_as(spectrum.shape())?)
+    }
+}
+
+/// The unscaled transform of contiguous `[lines, length, 2]`, in f32 or f64.
+fn complex(lines: &Tensor, inverse: bool) -> Result<Tensor> {
+    let on_host = lines.to_device(&Device::Cpu)?;
+    let result = with_real!(lines.dtype(), T => complex_on_host::<T>(&on_host, inverse)?);
+    Ok(result.to_device(lines.device())?)
+}
+
+fn complex_on_host<T: Real + FftNum>(lines: &Tensor, inverse: bool) -> Result<Tensor> {
+    let (len, input) = (lines.dims()[1], &*view::<T>(lines)?);
+    let direction = if inverse { FftDirection::Inverse } else { FftDirection::Forward };
+    let plan = FftPlanner::<T>::new().plan_fft(len, direction);
+    let result =
+        filled(input.len(), GRAIN.next_multiple_of(2 * len), &|start, output: &mut [T]| {
+            let pairs = input[start..][..output.len()].as_chunks().0;
+            let mut numbers: Vec<_> = pairs.iter().map(|&[re, im]| Complex { re, im }).collect();
+            plan.process(&mut numbers);
+            for (pair, number) in output.as_chunks_mut().0.iter_mut().zip(numbers) {
+                *pair = [number.re, number.im];
+            }
+        });
+    Ok(Tensor::from_vec(result, lines.shape(), &Device::Cpu)?)
+}

@@ -1,0 +1,146 @@
+//! Sums and linear maps over the planes of `[batch, channels, ..]`, for norms. A *table* has a
+//! number for each plane. All tensors are f32, or all f64.
+
+use candle_core::{Device, Tensor};
+
+use super::binary::Binary;
+use super::host::{view, zeros};
+use super::memory::{GRAIN, filled};
+use super::real::{Real, fold_lanes, vectorized, with_real};
+use super::reduce::reduce;
+use crate::error::Result;
+use crate::sharding::ReduceOp;
+
+/// Planes, less a table. Subtracting first keeps the digits of values that are far from zero.
+#[derive(Clone, Copy)]
+pub(crate) struct Centered<'a> {
+    pub planes: &'a Tensor,
+    pub center: &'a Tensor,
+}
+
+impl Centered<'_> {
+    fn composed(self) -> Result<Tensor> {
+        Binary::Sub.apply(self.planes, &over_planes(self.center, self.planes)?)
+    }
+}
+
+fn over_planes(table: &Tensor, like: &Tensor) -> Result<Tensor> {
+    let dims: Vec<_> = (0..like.rank()).map(|dim| *table.dims().get(dim).unwrap_or(&1)).collect();
+    Ok(table.reshape(dims)?.broadcast_as(like.shape())?)
+}
+
+fn numbers<T: Real>(table: &Tensor) -> Result<Vec<T>> {
+    Ok(table.flatten_all()?.to_vec1()?)
+}
+
+/// The table of each plane's sum.
+pub(crate) fn total(x: &Tensor) -> Result<Tensor> {
+    let sums = reduce(x, &(2..x.rank()).collect::<Vec<_>>(), ReduceOp::Sum, 1.)?;
+    super::rows::reshape(&sums, &x.dims()[..2])
+}
+
+/// The tables of `Σ a` and `Σ a b`.
+pub(crate) fn moments(a: Centered, b: Centered) -> Result<[Tensor; 2]> {
+    let like = a.planes;
+    match like.device() {
+        _ if like.elem_count() == 0 => Ok([total(like)?, total(like)?]),
+        Device::Cpu => with_real!(like.dtype(), T => moments_on_host::<T>(a, b)),
+        _ => composed_moments(a, b),
+    }
+}
+
+fn moments_on_host<T: Real>(a: Centered, b: Centered) -> Result<[Tensor; 2]> {
+    #[inline(always)]
+    fn of_plane<T: Real>(a: &[T], b: &[T], [p, q]: [T; 2]) -> [T; 2] {
+        let (mut sums, zero) = ([0f64; 2], T::of(0.));
+        for (a, b) in a.chunks(2048).zip(b.chunks(2048)) {
+            sums[0] += fold_lanes(a, a, zero, |a, _| a - p, T::plus).to_f64();
+            sums[1] += fold_lanes(a, b, zero, |a, b| (a - p) * (b - q), T::plus).to_f64();
+        }
+        sums.map(T::of)
+    }
+
+    let (dims, p, q) = (a.planes.dims(), numbers::<T>(a.center)?, numbers::<T>(b.center)?);
+    let (a, b) = (a.planes.contiguous()?, b.planes.contiguous()?);
+    let (a, b, len) = (&*view::<T>(&a)?, &*view::<T>(&b)?, a.elem_count() / p.len());
+    let sums = filled(2 * p.len(), 2 * GRAIN.div_ceil(len), &|start, sums: &mut [T]| {
+        for (plane, sums) in (start / 2..).zip(sums.as_chunks_mut().0) {
+            let [a, b] = [a, b].map(|all| &all[plane * len..][..len]);
+            *sums = vectorized!(of_plane(a, b, [p[plane], q[plane]]));
+        }
+    });
+    let sums = Tensor::from_vec(sums, (dims[0], dims[1], 2), &Device::Cpu)?;
+    Ok([sums.get_on_dim(2, 0)?, sums.get_on_dim(2, 1)?])
+}
+
+fn composed_moments(a: Centered, b: Centered) -> Result<[Tensor; 2]> {
+    let a = a.composed()?;
+    Ok([total(&a)?, total(&Binary::Mul.apply(&a, &b.composed()?)?)?])
+}
+
+/// A table, plus each of one or more terms times its table.
+pub(crate) fn mix(shift: &Tensor, terms: &[(Centered, &Tensor)]) -> Result<Tensor> {
+    let like = terms[0].0.planes;
+    match like.device() {
+        device if like.elem_count() == 0 => zeros(like.shape(), like.dtype(), device),
+        Device::Cpu => with_real!(like.dtype(), T => mix_on_host::<T>(shift, terms)),
+        _ => composed_mix(shift, terms),
+    }
+}
+
+fn mix_on_host<T: Real>(shift: &Tensor, terms: &[(Centered, &Tensor)]) -> Result<Tensor> {
+    #[inline(always)]
+    fn add<T: Real>(output: &mut [T], x: &[T], center: T, scale: T) {
+        output.iter_mut().zip(x).for_each(|(total, &x)| *total += (x - center) * scale);
+    }
+
+    let (like, shift) = (terms[0].0.planes, numbers::<T>(shift)?);
+    let packed = terms.iter().map(|(x, _)| x.planes.contiguous()).collect::<Result<Vec<_>, _>>()?;
+    let views = packed.iter().map(view::<T>).collect::<Result<Vec<_>>>()?;
+    let term = |index: usize| {
+        let (x, scale) = terms[index];
+        Ok((&*views[index], numbers::<T>(x.center)?, numbers::<T>(scale)?))
+    };
+    let terms = (0..terms.len()).map(term).collect::<Result<Vec<_>>>()?;
+    let len = like.elem_count() / shift.len();
+    let result = filled(like.elem_count(), GRAIN, &|mut start, mut rest: &mut [T]| {
+        while !rest.is_empty() {
+            let (output, later) = rest.split_at_mut(rest.len().min(len - start % len));
+            output.fill(shift[start / len]);
+            for (x, center, scale) in &terms {
+                vectorized!(add(output, &x[start..], center[start / len], scale[start / len]));
+            }
+            (start, rest) = (start + output.len(), later);
+        }
+    });
+    Ok(Tensor::from_vec(result, like.shape(), &Device::Cpu)?)
+}
+
+fn composed_mix(shift: &Tensor, terms: &[(Centered, &Tensor)]) -> Result<Tensor> {
+    terms.iter().try_fold(over_planes(shift, terms[0].0.planes)?, |total, (x, scale)| {
+        Binary::Add
+            .apply(&total, &Binary::Mul.apply(&x.composed()?, &over_planes(scale, x.planes)?)?)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Centered, composed_mix, composed_moments, mix, moments};
+    use crate::local::assert_near;
+    use crate::testing::sample;
+
+    #[test]
+    fn the_forms_for_other_devices_match_the_cpu_kernels() {
+        let (x, t) = (
+            [1, 2].map(|seed| sample(&[2, 3, 5, 4], seed)),
+            [3, 4, 5].map(|seed| sample(&[2, 3], seed)),
+        );
+        let [a, b] = [0, 1].map(|at| Centered { planes: &x[at], center: &t[at] });
+        for (composed, fused) in composed_moments(a, b).unwrap().iter().zip(&moments(a, b).unwrap())
+        {
+            assert_near(composed, fused);
+        }
+        let terms = [(a, &t[2]), (b, &t[0])];
+        assert_near(&composed_mix(&t[1], &terms).unwrap(), &mix(&t[1], &terms).unwrap());
+    }
+}

@@ -1,0 +1,114 @@
+//! Norms of `[batch, channels, ..]`. Making one does not communicate.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+
+use super::module::Module;
+use super::param::Param;
+use super::weights::{Init, Weights};
+use crate::error::{Result, ensure};
+use crate::local::rows::with_len;
+use crate::tensor::{ShardTensor, tape};
+
+/// [`ShardTensor::group_norm`] with a `weight` and a `bias`. With as many groups as channels, it is
+/// an instance norm.
+#[derive(Clone, Debug)]
+pub struct GroupNorm {
+    weight: Param,
+    bias: Param,
+    groups: usize,
+    eps: f64,
+}
+
+impl GroupNorm {
+    /// A layer that starts by only normalizing.
+    pub fn new(groups: usize, channels: usize, eps: f64, weights: &Weights) -> Result<Self> {
+        let weight = weights.get(channels, "weight", Init::Const(1.))?;
+        Ok(Self { weight, bias: weights.get(channels, "bias", Init::Const(0.))?, groups, eps })
+    }
+}
+
+impl Module for GroupNorm {
+    fn forward(&self, x: &ShardTensor) -> Result<ShardTensor> {
+        x.group_norm(self.groups, Some(&self.weight.tensor()), Some(&self.bias.tensor()), self.eps)
+    }
+}
+
+/// [`ShardTensor::batch_norm`] during [training](Weights::set_training). Otherwise it normalizes by
+/// `running_mean` and `running_var`, which training updates.
+///
+/// Those two are parameters that never get a gradient, so they are saved and loaded with the rest.
+#[derive(Clone, Debug)]
+pub struct BatchNorm {
+    weight: Param,
+    bias: Param,
+    running: [Param; 2],
+    eps: f64,
+    momentum: f64,
+    training: Arc<AtomicBool>,
+    /// Under which the world counts this layer's calls.
+    source: u64,
+    /// The last call that updated the statistics. Recomputing a call must not do so again.
+    updated: Arc<AtomicU64>,
+}
+
+impl BatchNorm {
+    /// A layer that starts by only normalizing, with a momentum of 0.1.
+    pub fn new(channels: usize, eps: f64, weights: &Weights) -> Result<Self> {
+        let param = |name, value| weights.get(channels, name, Init::Const(value));
+        Ok(Self {
+            weight: param("weight", 1.)?,
+            bias: param("bias", 0.)?,
+            running: [param("running_mean", 0.)?, param("running_var", 1.)?],
+            eps,
+            momentum: 0.1,
+            training: weights.training.clone(),
+            source: tape::next_id(),
+            updated: Arc::default(),
+        })
+    }
+
+    /// Sets the weight of a new batch in the running statistics.
+    #[must_use]
+    pub fn momentum(self, momentum: f64) -> Self {
+        Self { momentum, ..self }
+    }
+
+    fn train(&self, x: &ShardTensor) -> Result<ShardTensor> {
+        let [y, mean, variance] =
+            x.batch_norm_with_statistics(&self.weight.tensor(), &self.bias.tensor(), self.eps)?;
+        let call = x.mesh().world().next_call(self.source);
+        if self.updated.fetch_max(call, Ordering::Relaxed) < call {
+            let count = (x.elem_count() / mean.elem_count()) as f64;
+            for (running, new) in
+                self.running.iter().zip([mean, (variance * (count / (count - 1.)))?])
+            {
+                let old = (running.tensor().detach() * (1. - self.momentum))?;
+                running.set(&old.add(&(new * self.momentum)?)?)?;
+            }
+        }
+        Ok(y)
+    }
+
+    fn infer(&self, x: &ShardTensor) -> Result<ShardTensor> {
+        let [mean, variance] = self.running.each_ref().map(|running| running.tensor().detach());
+        let channels = mean.elem_count();
+        ensure!(
+            x.dims().get(1) == Some(&channels),
+            "batch_norm",
+            "dim 1 of {:?} must be the layer's {channels} channels",
+            x.dims()
+        );
+        let along = |vector: ShardTensor| vector.reshape(with_len(&vec![1; x.rank()], 1, channels));
+        let scale = self.weight.tensor().div(&(variance + self.eps)?.sqrt()?)?;
+        x.broadcast_sub(&along(mean)?)?
+            .broadcast_mul(&along(scale)?)?
+            .broadcast_add(&along(self.bias.tensor())?)
+    }
+}
+
+impl Module for BatchNorm {
+    fn forward(&self, x: &ShardTensor) -> Result<ShardTensor> {
+        if self.training.load(Ordering::Relaxed) { self.train(x) } else { self.infer(x) }
+    }
+}

@@ -1,0 +1,279 @@
+//! Convolutions and their transposes, in one to three dims. Each is the other's gradient.
+
+use std::ops::Range;
+
+use super::boundary::{Boundary, LIMIT};
+use super::window::{Fetch, follow, hull};
+use crate::dispatch::{Backward, Handler, Keep, Op, Outputs, call};
+use crate::error::{Result, ensure};
+use crate::local::conv::{self, Block, Piece, Window};
+use crate::local::reduce::reduce;
+use crate::local::rows::{reshape, with_len};
+use crate::ops::pointwise::check_floats;
+use crate::register;
+use crate::sharding::{Along, Placement, ReduceOp};
+use crate::tensor::{ShardTensor, Spec};
+
+/// Convolves `[batch, channels, spatial dims..]` with a weight in PyTorch's layout, and adds a
+/// third input, if there is one, to the channels.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Conv {
+    /// The zeros at both ends of each spatial dim.
+    pub padding: usize,
+    /// The rows from one window to the next.
+    pub stride: usize,
+    /// The rows from one tap to the next.
+    pub dilation: usize,
+    /// The sets of channels that do not mix.
+    pub groups: usize,
+    /// If it is transposed, the rows that are added at the end of each spatial dim of the result.
+    pub transposed: Option<usize>,
+}
+
+impl Conv {
+    fn kernel(&self, weight: &[usize]) -> conv::Conv {
+        let &Self { padding, stride, dilation, groups, .. } = self;
+        let window = |&kernel| Window { kernel, stride, dilation, padding };
+        conv::Conv { windows: weight[2..].iter().map(window).collect(), groups }
+    }
+
+    /// The channels of the input and of the result.
+    fn channels(&self, weight: &[usize]) -> (usize, usize) {
+        let (coarse, fine) = (weight[0], weight[1].saturating_mul(self.groups));
+        if self.transposed.is_some() { (coarse, fine) } else { (fine, coarse) }
+    }
+
+    /// The length of a spatial dim of the result, if it has any rows.
+    fn result_len(&self, len: usize, kernel: usize) -> Option<usize> {
+        let [len, padding, stride] = [len, self.padding, self.stride].map(|value| value as i128);
+        let span = (kernel as i128 - 1) * self.dilation as i128 + 1;
+        let result = match self.transposed {
+            None => (len + 2 * padding - span).div_euclid(stride) + 1,
+            Some(extra) => (len - 1) * stride + span + extra as i128 - 2 * padding,
+        };
+        (len > 0 && (1..=LIMIT as i128).contains(&result)).then_some(result as usize)
+    }
+
+    /// Where the input and the result lie. Every rank has all channels of a block of the grid.
+    fn place(&self, x: &Spec, weight: &[usize]) -> Result<(Spec, Spec)> {
+        let mut sharding = x.sharding().reduced().map(|along| {
+            let (dim, split) = along.sharded().filter(|&(dim, _)| dim > 1)?;
+            Some(Along::shard(dim, split.as_ranges()))
+        });
+        if let Some(axis) = sharding.axis_of(1) {
+            let free = (0..weight.len()).rev().filter(|&dim| sharding.axis_of(dim).is_none());
+            let longest = free.max_by_key(|&dim| x.dims()[dim]);
+            let placement = longest.map_or(Placement::Replicate, Placement::Shard);
+            sharding = sharding.with(axis, Along::bare(placement));
+        }
+        let input = x.with_sharding(Self::NAME, sharding)?;
+        let shape = with_len(x.dims(), 1, self.channels(weight).1).into();
+        let mut result =
+            Spec::resolve(Self::NAME, shape, x.dtype(), x.mesh(), input.sharding().clone())?;
+        for (dim, window) in (2..).zip(self.kernel(weight).windows) {
+            let len = self.result_len(x.dims()[dim], window.kernel).unwrap_or(0);
+            let center = (window.fine(0, 0) + window.fine(0, window.kernel - 1)).div_euclid(2);
+            let middle = |row: usize| match self.transposed {
+                None => (row * self.stride) as i64 + center,
+                Some(_) => (row as i64 - center).div_euclid(self.stride as i64),
+            };
+            result = follow(Self::NAME, &result, dim, len, middle)?;
+        }
+        Ok((input, result))
+    }
+}
+
+fn block(spec: &Spec) -> Block {
+    (2..spec.dims().len()).map(|dim| spec.span(dim)).collect()
+}
+
+fn own_piece(x: &ShardTensor) -> Piece {
+    Piece { block: block(x.spec()), values: x.local.clone() }
+}
+
+/// The pieces of the fine grid that this rank's share of `result` needs, or of the coarse grid if
+/// `transposed`.
+fn fetch(
+    kernel: &conv::Conv,
+    transposed: bool,
+    x: &ShardTensor,
+    result: &Spec,
+) -> Result<Vec<Piece>> {
+    let mut pieces = vec![own_piece(x)];
+    for (index, window) in kernel.windows.iter().enumerate() {
+        let last = window.kernel - 1;
+        let reads = |row: usize| -> Range<i64> {
+            match transposed {
+                false => window.fine(row, 0)..window.fine(row, last) + 1,
+                true => window.coarse(row, last) as i64..window.coarse(row + 1, 0) as i64,
+            }
+        };
+        let fetch =
+            Fetch::new(x.spec(), result, 2 + index, Boundary::Zeros, |rows| hull(rows, reads))?;
+        for piece in std::mem::take(&mut pieces) {
+            for (rows, values) in fetch.pieces(&piece.values)? {
+                let mut block = piece.block.clone();
+                block[index] = rows;
+                pieces.push(Piece { block, values });
+            }
+        }
+    }
+    Ok(pieces)
+}
+
+impl Op for Conv {
+    const NAME: &str = "conv";
+
+    fn check(&self, inputs: &[&Spec]) -> Result<()> {
+        const OP: &str = Conv::NAME;
+        check_floats(OP, inputs, inputs.len().clamp(2, 3))?;
+        let (x, weight) = (inputs[0].dims(), inputs[1].dims());
+        ensure!(
+            x.len() > 2 && x.len() == weight.len() && !weight.contains(&0),
+            OP,
+            "the weight {weight:?} must have as many dims as the input {x:?}, and none empty"
+        );
+        let counts = [self.stride, self.dilation, self.groups];
+        ensure!(
+            counts.iter().all(|count| (1..=LIMIT).contains(count)) && self.padding <= LIMIT,
+            OP,
+            "the stride, dilation and groups must be above zero, and no setting huge: {self:?}"
+        );
+        ensure!(
+            self.transposed.is_none_or(|extra| extra < self.stride.max(self.dilation)),
+            OP,
+            "the output padding must be less than the stride or the dilation: {self:?}"
+        );
+        let (from, to) = self.channels(weight);
+        ensure!(
+            x[1] == from && weight[0].is_multiple_of(self.groups),
+            OP,
+            "the weight {weight:?} in {} groups does not fit the {} channels of {x:?}",
+            self.groups,
+            x[1]
+        );
+        if let Some(bias) = inputs.get(2).map(|bias| bias.dims()) {
+            ensure!(bias == [to], OP, "the bias {bias:?} does not fit {to} channels");
+        }
+        for dim in 2..x.len() {
+            ensure!(
+                self.result_len(x[dim], weight[dim]).is_some(),
+                OP,
+                "the weight {weight:?} does not fit dim {dim} of {x:?} under {self:?}"
+            );
+        }
+        Ok(())
+    }
+
+    fn gradient(&self, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {
+        let (weight, transposed) = (backward.input(1)?, self.transposed.is_some());
+        let (input, result) = self.place(backward.spec(0)?, weight.dims())?;
+        let (g, kernel) = (backward.grad()?.moved(&result)?, self.kernel(weight.dims()));
+        // Both halos come first, so that ranks wait for each other once.
+        let around_g = match backward.needs(0) || (transposed && backward.needs(1)) {
+            true => fetch(&kernel, !transposed, &g, &input)?,
+            false => Vec::new(),
+        };
+        let (fine, coarse) =
+            match backward.needs(1).then(|| backward.input(0)?.moved(&input)).transpose()? {
+                Some(x) if transposed => (around_g.clone(), own_piece(&x)),
+                Some(x) => (fetch(&kernel, false, &x, &result)?, own_piece(&g)),
+                None => (Vec::new(), own_piece(&g)),
+            };
+        let terms = input.sharding().map(|along| along.sharded().map(|_| Along::SUM));
+        backward.each(|index| {
+            let dims = backward.spec(index)?.dims();
+            let term = match index {
+                0 => {
+                    let target = (input.local_shape().dims(), &block(&input));
+                    let weights = (&weight.replicated()?.local, None);
+                    let share = kernel.apply(!transposed, &around_g, weights, target)?;
+                    return ShardTensor::from_share(share, input.clone());
+                }
+                1 => kernel.weight_gradient(&fine, &coarse, dims)?,
+                _ => {
+                    let sums = crate::local::planes::total(&g.local)?;
+                    reshape(&reduce(&sums, &[0], ReduceOp::Sum, 1.)?, dims)?
+                }
+            };
+            ShardTensor::from_share(term, Spec::new(dims, g.dtype(), g.mesh(), &terms)?)
+        })
+    }
+
+    fn keep(&self) -> Keep {
+        Keep::Inputs
+    }
+}
+
+fn by_halo(op: &Conv, inputs: &[&ShardTensor]) -> Result<Outputs> {
+    let (weight, transposed) = (inputs[1].replicated()?.local, op.transposed.is_some());
+    let bias = inputs.get(2).map(|bias| bias.replicated()).transpose()?.map(|bias| bias.local);
+    let ((input, result), kernel) =
+        (op.place(inputs[0].spec(), weight.dims())?, op.kernel(weight.dims()));
+    let pieces = fetch(&kernel, transposed, &inputs[0].moved(&input)?, &result)?;
+    let target = (result.local_shape().dims(), &block(&result));
+    let share = kernel.apply(transposed, &pieces, (&weight, bias.as_ref()), target)?;
+    Ok(ShardTensor::from_share(share, result)?.into())
+}
+
+register!(Handler::new("halo", by_halo));
+
+macro_rules! methods {
+    ($($dims:literal $shape:literal $plain:ident $transposed:ident [$($groups:ident)?]),+) => {
+        impl ShardTensor {$(
+            #[doc = concat!("Convolves `[batch, channels, ", $shape, "]` with a kernel of `[outputs, channels / groups, ..]`.")]
+            /// Communicates the halo, and the kernel if it is sharded. Sharded channels are first
+            /// traded for another dim.
+            pub fn $plain(
+                &self,
+                kernel: &Self,
+                padding: usize,
+                stride: usize,
+                dilation: usize,
+                groups: usize,
+            ) -> Result<Self> {
+                self.conv($dims, Conv { padding, stride, dilation, groups, transposed: None }, kernel, None)
+            }
+
+            #[doc = concat!("The transpose of [`", stringify!($plain), "`](Self::", stringify!($plain), "), with a kernel of `[channels, outputs / groups, ..]`.")]
+            /// Communicates as that does.
+            pub fn $transposed(
+                &self,
+                kernel: &Self,
+                padding: usize,
+                output_padding: usize,
+                stride: usize,
+                dilation: usize,
+                $($groups: usize,)?
+            ) -> Result<Self> {
+                let (groups, transposed) = ([$($groups,)? 1][0], Some(output_padding));
+                self.conv($dims, Conv { padding, stride, dilation, groups, transposed }, kernel, None)
+            }
+        )+}
+    };
+}
+// candle's `conv_transpose2d` takes no groups.
+methods!(
+    1 "length" conv1d conv_transpose1d [groups],
+    2 "height, width" conv2d conv_transpose2d [],
+    3 "depth, height, width" conv3d conv_transpose3d [groups]
+);
+
+impl ShardTensor {
+    pub(crate) fn conv(
+        &self,
+        spatial: usize,
+        op: Conv,
+        weight: &Self,
+        bias: Option<&Self>,
+    ) -> Result<Self> {
+        ensure!(
+            self.rank() == 2 + spatial,
+            Conv::NAME,
+            "needs a batch, channels and {spatial} spatial dims, but got shape {:?}",
+            self.dims()
+        );
+        call(op, &[self, weight].into_iter().chain(bias).collect::<Vec<_>>())
+    }
+}

@@ -1,0 +1,130 @@
+//! The windowed rule for ops that work along one dim, and have no weights to learn.
+
+use std::ops::Range;
+
+use super::boundary::Boundary;
+use super::window::{Fetch, follow, hull};
+use crate::dispatch::{Backward, Op, Outputs};
+use crate::error::Result;
+use crate::local::taps::Taps;
+use crate::sharding::Split;
+use crate::tensor::{ShardTensor, Spec};
+
+/// An op that makes each row from a window of rows. `len` is always the length of the input's dim.
+pub(super) trait Stencil: Op {
+    fn dim(&self) -> usize;
+
+    /// The length of the result's dim.
+    fn result_len(&self, len: usize) -> usize;
+
+    /// The rows of the extended input that make a row of the result. Neither end ever falls.
+    fn window(&self, len: usize, row: usize) -> Range<i64>;
+
+    /// The weight of the `tap`-th row of a window.
+    fn weight(&self, _len: usize, _row: usize, _tap: usize) -> f64 {
+        1.
+    }
+
+    fn boundary(&self) -> Boundary {
+        Boundary::Replicate
+    }
+
+    /// The row of the input with which a row of the result lies.
+    fn middle(&self, len: usize, row: usize) -> i64 {
+        let window = self.window(len, row);
+        (window.start + window.end - 1).div_euclid(2)
+    }
+}
+
+/// A stencil on tensors of one spec.
+pub(super) struct Plan {
+    pub input: Spec,
+    pub result: Spec,
+    pub fetch: Fetch,
+    pub taps: Taps,
+}
+
+impl Plan {
+    pub fn new<S: Stencil>(op: &S, input: &Spec) -> Result<Self> {
+        let (dim, len) = (op.dim(), input.dims()[op.dim()]);
+        let mut sharding = input.sharding().reduced();
+        if let Some(ranges) = sharding.split_of(dim).map(Split::as_ranges) {
+            sharding = sharding.with_split(dim, ranges);
+        }
+        let input = input.with_sharding(S::NAME, sharding)?;
+        let result = follow(S::NAME, &input, dim, op.result_len(len), |row| op.middle(len, row))?;
+        let reach = |rows| hull(rows, |row| op.window(len, row));
+        let fetch = Fetch::new(&input, &result, dim, op.boundary(), reach)?;
+        let taps = fetch.taps(result.span(dim).map(|row| {
+            op.window(len, row).enumerate().map(move |(tap, at)| (at, op.weight(len, row, tap)))
+        }));
+        Ok(Self { input, result, fetch, taps })
+    }
+}
+
+/// The handler of a stencil that is a weighted sum.
+pub(super) fn weighted_sum<S: Stencil>(op: &S, inputs: &[&ShardTensor]) -> Result<Outputs> {
+    let Plan { input, result, fetch, taps } = Plan::new(op, inputs[0].spec())?;
+    let rows = fetch.forward(&inputs[0].moved(&input)?.local)?;
+    Ok(ShardTensor::from_share(taps.sum(&rows, op.dim())?, result)?.into())
+}
+
+/// Its gradient.
+pub(super) fn transposed<S: Stencil>(
+    op: &S,
+    backward: &Backward,
+) -> Result<Vec<Option<ShardTensor>>> {
+    let Plan { input, result, fetch, taps } = Plan::new(op, backward.spec(0)?)?;
+    let rows = taps.transposed().sum(&backward.grad()?.moved(&result)?.local, op.dim())?;
+    Ok(vec![Some(ShardTensor::from_share(fetch.reverse(&rows)?, input)?)])
+}
+
+/// Declares a stencil that is a weighted sum as an op, whose `check` is its method `fits`.
+macro_rules! linear_stencil {
+    ($type:ty, $name:literal) => {
+        impl $crate::dispatch::Op for $type {
+            const NAME: &str = $name;
+
+            fn check(&self, inputs: &[&Spec]) -> Result<()> {
+                $crate::ops::pointwise::check_numbers($name, inputs, 1)?;
+                self.fits(inputs[0])
+            }
+
+            fn gradient(
+                &self,
+                backward: &$crate::dispatch::Backward,
+            ) -> Result<Vec<Option<ShardTensor>>> {
+                super::stencil::transposed(self, backward)
+            }
+
+            fn keep(&self) -> $crate::dispatch::Keep {
+                $crate::dispatch::Keep::Nothing
+            }
+        }
+
+        $crate::register!($crate::dispatch::Handler::new(
+            "halo",
+            super::stencil::weighted_sum::<$type>
+        ));
+    };
+}
+pub(super) use linear_stencil;
+
+impl ShardTensor {
+    /// Applies `step` to each spatial dim with its setting, from the last to the first.
+    pub(super) fn each_spatial_dim<T: Copy>(
+        &self,
+        op: &'static str,
+        settings: &[T],
+        step: impl Fn(&Self, usize, T) -> Result<Self>,
+    ) -> Result<Self> {
+        crate::error::ensure!(
+            self.rank() == 2 + settings.len(),
+            op,
+            "needs a batch, channels and {} spatial dims, but got shape {:?}",
+            settings.len(),
+            self.dims()
+        );
+        (2..self.rank()).rev().try_fold(self.clone(), |x, dim| step(&x, dim, settings[dim - 2]))
+    }
+}

@@ -1,0 +1,150 @@
+//! Resizes a grid, one dim after another.
+
+use std::ops::Range;
+
+use super::boundary::LIMIT;
+use super::stencil::{Stencil, linear_stencil};
+use crate::dispatch::{Op, call};
+use crate::error::{Result, ensure};
+use crate::ops::pointwise::check_floats;
+use crate::tensor::{ShardTensor, Spec};
+
+fn check_resize(op: &'static str, x: &Spec, dim: usize, len: usize) -> Result<()> {
+    let fits = x.dims().get(dim).is_some_and(|&len| len > 0) && (1..=LIMIT).contains(&len);
+    ensure!(fits, op, "cannot resize dim {dim} of {:?} to {len} rows", x.dims());
+    Ok(())
+}
+
+/// Resizes a dim by repeating or dropping rows.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct UpsampleNearest {
+    /// The dim.
+    pub dim: usize,
+    /// Its new length.
+    pub len: usize,
+}
+
+impl UpsampleNearest {
+    fn fits(&self, x: &Spec) -> Result<()> {
+        check_resize(Self::NAME, x, self.dim, self.len)
+    }
+
+    fn over(x: &ShardTensor, lens: &[usize]) -> Result<ShardTensor> {
+        x.each_spatial_dim(Self::NAME, lens, |x, dim, len| call(Self { dim, len }, &[x]))
+    }
+}
+
+impl Stencil for UpsampleNearest {
+    fn dim(&self) -> usize {
+        self.dim
+    }
+
+    fn result_len(&self, _: usize) -> usize {
+        self.len
+    }
+
+    fn window(&self, len: usize, row: usize) -> Range<i64> {
+        let source = (row as u128 * len as u128 / self.len as u128) as i64;
+        source..source + 1
+    }
+}
+
+linear_stencil!(UpsampleNearest, "upsample_nearest");
+
+/// Resizes a dim by interpolating between neighbors.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct UpsampleLinear {
+    /// The dim.
+    pub dim: usize,
+    /// Its new length.
+    pub len: usize,
+    /// Whether the centers of the first and the last row stay in place, or else their outer edges.
+    pub align_corners: bool,
+}
+
+impl UpsampleLinear {
+    fn fits(&self, x: &Spec) -> Result<()> {
+        check_floats(Self::NAME, &[x], 1)?;
+        check_resize(Self::NAME, x, self.dim, self.len)
+    }
+
+    /// Where a row of the result lies among those of the input.
+    fn position(&self, len: usize, row: usize) -> f64 {
+        let (from, to, row) = (len as f64, self.len as f64, row as f64);
+        match self.align_corners {
+            true => row * (from - 1.) / (to - 1.).max(1.),
+            false => ((row + 0.5) * from / to - 0.5).max(0.),
+        }
+    }
+}
+
+impl Stencil for UpsampleLinear {
+    fn dim(&self) -> usize {
+        self.dim
+    }
+
+    fn result_len(&self, _: usize) -> usize {
+        self.len
+    }
+
+    fn window(&self, len: usize, row: usize) -> Range<i64> {
+        let below = self.position(len, row) as i64;
+        below..below + 2
+    }
+
+    fn weight(&self, len: usize, row: usize, tap: usize) -> f64 {
+        let beyond = self.position(len, row).fract();
+        if tap == 0 { 1. - beyond } else { beyond }
+    }
+
+    fn middle(&self, len: usize, row: usize) -> i64 {
+        self.position(len, row).round() as i64
+    }
+}
+
+linear_stencil!(UpsampleLinear, "upsample_linear");
+
+impl ShardTensor {
+    /// Resizes `[batch, channels, length]` by repeating or dropping rows. They stay on their ranks,
+    /// so it communicates no values unless the dim is scattered.
+    pub fn upsample_nearest1d(&self, length: usize) -> Result<Self> {
+        UpsampleNearest::over(self, &[length])
+    }
+
+    /// Resizes `[batch, channels, height, width]` and communicates as
+    /// [`upsample_nearest1d`](Self::upsample_nearest1d) does.
+    pub fn upsample_nearest2d(&self, height: usize, width: usize) -> Result<Self> {
+        UpsampleNearest::over(self, &[height, width])
+    }
+
+    /// Resizes `[batch, channels, depth, height, width]` and communicates as
+    /// [`upsample_nearest1d`](Self::upsample_nearest1d) does.
+    pub fn upsample_nearest3d(&self, depth: usize, height: usize, width: usize) -> Result<Self> {
+        UpsampleNearest::over(self, &[depth, height, width])
+    }
+
+    /// [`upsample_nearest1d`](Self::upsample_nearest1d), and communicates as that does.
+    pub fn interpolate1d(&self, length: usize) -> Result<Self> {
+        self.upsample_nearest1d(length)
+    }
+
+    /// [`upsample_nearest2d`](Self::upsample_nearest2d), and communicates as that does.
+    pub fn interpolate2d(&self, height: usize, width: usize) -> Result<Self> {
+        self.upsample_nearest2d(height, width)
+    }
+
+    /// Resizes `[batch, channels, height, width]` by bilinear interpolation. Communicates a row
+    /// across each edge of a share.
+    pub fn upsample_bilinear2d(
+        &self,
+        height: usize,
+        width: usize,
+        align_corners: bool,
+    ) -> Result<Self> {
+        self.each_spatial_dim(UpsampleLinear::NAME, &[height, width], |x, dim, len| {
+            call(UpsampleLinear { dim, len, align_corners }, &[x])
+        })
+    }
+}
