@@ -27,7 +27,7 @@ impl World {
     /// Numbers the calls of a layer from 1. A call that is recomputed gets its old number.
     pub(crate) fn next_call(&self, source: u64) -> u64 {
         self.next_stream(source, 0);
-        self.draws().0[&source].1
+        self.draws().sources[&source].1
     }
 }
 
