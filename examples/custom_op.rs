@@ -5,7 +5,6 @@ mod common;
 
 use std::process::ExitCode;
 
-use clap::Parser;
 use shardtensor::Placement::Shard;
 use shardtensor::candle::Tensor;
 use shardtensor::dispatch::{self, Backward, Handler, Op, Outputs};
@@ -98,12 +97,6 @@ fn check(world: &World) -> Result<()> {
     }
 }
 
-#[derive(Parser)]
-struct Arguments {
-    #[command(flatten)]
-    job: common::Job,
-}
-
 fn main() -> ExitCode {
-    shardtensor::exit_code(Arguments::parse().job.launcher(4).run(check))
+    common::main(check)
 }

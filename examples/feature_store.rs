@@ -10,7 +10,6 @@ mod common;
 use std::ops::Range;
 use std::process::ExitCode;
 
-use clap::Parser;
 use rand::prelude::*;
 use shardtensor::Placement::Shard;
 use shardtensor::candle::Tensor;
@@ -26,15 +25,8 @@ const FAN_OUT: usize = 5;
 const BATCH: usize = 128;
 const STEPS: usize = 30;
 
-/// Trains GraphSAGE on mini-batches whose rows come from a row store.
-#[derive(Parser)]
-struct Arguments {
-    #[command(flatten)]
-    job: common::Job,
-}
-
 fn main() -> ExitCode {
-    shardtensor::exit_code(Arguments::parse().job.launcher(4).run(run))
+    common::main(run)
 }
 
 fn run(world: &World) -> Result<()> {

@@ -6,7 +6,6 @@ mod common;
 use std::f64::consts::PI;
 use std::process::ExitCode;
 
-use clap::Parser;
 use shardtensor::Placement::Shard;
 use shardtensor::candle::DType;
 use shardtensor::graph::Graph;
@@ -88,12 +87,6 @@ fn run(world: &World) -> Result<()> {
     Ok(())
 }
 
-#[derive(Parser)]
-struct Arguments {
-    #[command(flatten)]
-    job: common::Job,
-}
-
 fn main() -> ExitCode {
-    shardtensor::exit_code(Arguments::parse().job.launcher(4).run(run))
+    common::main(run)
 }

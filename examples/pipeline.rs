@@ -8,7 +8,6 @@ mod common;
 
 use std::process::ExitCode;
 
-use clap::Parser;
 use shardtensor::Placement::{Replicate, Shard};
 use shardtensor::nn::{AdamW, Linear, Mlp, Module, Optimizer, Sequential, Weights, loss};
 use shardtensor::{Gradients, Mesh, Result, ShardTensor, World};
@@ -17,15 +16,8 @@ const STEPS: usize = 40;
 const MICRO_BATCHES: usize = 4;
 const RATE: f64 = 3e-3;
 
-/// Trains a model in two stages, each on half of the ranks.
-#[derive(Parser)]
-struct Arguments {
-    #[command(flatten)]
-    job: common::Job,
-}
-
 fn main() -> ExitCode {
-    shardtensor::exit_code(Arguments::parse().job.launcher(4).run(run))
+    common::main(run)
 }
 
 fn run(world: &World) -> Result<()> {

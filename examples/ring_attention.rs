@@ -5,7 +5,6 @@ mod common;
 
 use std::process::ExitCode;
 
-use clap::Parser;
 use shardtensor::Placement::Shard;
 use shardtensor::nn::{
     AdamW, LayerNorm, Linear, Module, Optimizer, SelfAttention, Sequential, Weights, loss,
@@ -51,12 +50,6 @@ fn run(world: &World) -> Result<()> {
     Ok(())
 }
 
-#[derive(Parser)]
-struct Arguments {
-    #[command(flatten)]
-    job: common::Job,
-}
-
 fn main() -> ExitCode {
-    shardtensor::exit_code(Arguments::parse().job.launcher(4).run(run))
+    common::main(run)
 }

@@ -7,7 +7,6 @@ mod model;
 
 use std::process::ExitCode;
 
-use clap::Parser;
 use shardtensor::Placement::Shard;
 use shardtensor::candle::DType;
 use shardtensor::nn::{AdamW, Module, Optimizer, Weights, loss};
@@ -41,12 +40,6 @@ fn run(world: &World) -> Result<()> {
     Ok(())
 }
 
-#[derive(Parser)]
-struct Arguments {
-    #[command(flatten)]
-    job: common::Job,
-}
-
 fn main() -> ExitCode {
-    shardtensor::exit_code(Arguments::parse().job.launcher(4).run(run))
+    common::main(run)
 }

@@ -9,7 +9,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// What went wrong.
 ///
 /// [`Invalid`](Error::Invalid) and [`File`](Error::File) are the same on every rank, so a program
-/// may handle them and go on. Any other error from an op or a collective has poisoned the world.
+/// may handle them and go on. (From a one-sided call, or on a rank outside the mesh, `Invalid`
+/// concerns the caller alone.) Any other error from an op or a collective has poisoned the world.
 #[derive(thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -52,13 +53,13 @@ pub enum Error {
         seconds: f64,
     },
     /// A rank failed, and the job with it.
-    #[error("rank {rank}: {cause}")]
+    #[error("rank {rank}: {reason}")]
     #[non_exhaustive]
     Failed {
         /// The rank that failed first.
         rank: usize,
         /// Its message.
-        cause: String,
+        reason: String,
     },
     /// A library that carries messages could not be loaded, or reported a fault.
     #[error("{library}: {reason}")]

@@ -20,6 +20,7 @@ pub mod partition;
 mod sharding;
 mod tensor;
 pub mod testing;
+pub mod trace;
 mod world;
 
 pub use autograd::{Gradients, local_map, no_grad, recompute};
@@ -30,10 +31,22 @@ pub use error::{Error, Result};
 pub use inventory as __inventory;
 pub use local::device::DeviceKind;
 pub use ops::grid::{Boundary, Halo};
-pub use ops::search;
+
 pub use sharding::{Placement, ReduceOp, Sharding, Split};
 pub use tensor::{Route, RowStore, ShardTensor, Spec};
 pub use world::{Launcher, Mesh, World, exit_code, launch};
+
+pub mod search {
+    //! Exact neighbor search: [`ShardTensor::knn`](crate::ShardTensor::knn),
+    //! [`ShardTensor::radius`](crate::ShardTensor::radius), and a [`SearchIndex`] for many calls.
+    //!
+    //! Neighbors are ordered by (squared distance, index), and every method, split and device gives
+    //! the same bits.
+
+    pub use crate::ops::search::{
+        Knn, Method, Neighbors, Radius, RaggedNeighbors, SearchIndex, SearchOptions,
+    };
+}
 
 /// The pages whose programs `cargo test` runs.
 #[cfg(doctest)]

@@ -1,6 +1,8 @@
 //! Our side of `benches/grid/run`. Takes a model, the divisor of its size and a number of steps.
 //! Rank 0 prints the best step's seconds, and the highest peak memory above idle of any rank.
 
+#[path = "../memory.rs"]
+mod memory;
 #[path = "../../examples/models/unet.rs"]
 mod model;
 
@@ -39,12 +41,8 @@ fn attention(divisor: usize, mesh: &Mesh) -> Result<Step> {
 
 /// The most memory that this process has held, in MiB.
 fn peak() -> Result<f64> {
-    let status = std::fs::read_to_string("/proc/self/status")?;
-    let kib = status
-        .split("VmHWM:")
-        .nth(1)
-        .and_then(|rest| rest.split_whitespace().next()?.parse::<f64>().ok());
-    Ok(kib.ok_or_else(|| Error::other("the peak memory is unknown"))? / 1024.)
+    let bytes = memory::peak_memory().ok_or_else(|| Error::other("the peak memory is unknown"))?;
+    Ok(bytes as f64 / f64::from(1 << 20))
 }
 
 fn run(world: &World) -> Result<()> {

@@ -1,5 +1,8 @@
 //! Times the search of a cloud against itself, and prints one line of JSON. `run` drives it.
 
+#[path = "../memory.rs"]
+mod memory;
+
 use std::process::ExitCode;
 use std::time::Instant;
 
@@ -98,17 +101,10 @@ fn measure(world: &World, arguments: &Arguments) -> Result<()> {
         let ranks = world.comm().all_gather(&Tensor::new(own as i64, world.device())?)?;
         ranks.iter().map(|value| Ok(value.to_scalar()?)).collect()
     };
-    let (bytes, peak) = (all(bytes)?, all(peak_memory().unwrap_or_default())?);
+    let (bytes, peak) = (all(bytes)?, all(memory::peak_memory().unwrap_or_default())?);
     if world.rank() == 0 {
         let report = serde_json::json!({"seconds": seconds, "method": method, "neighbors": neighbors, "bytes": bytes, "peak": peak});
         println!("{report}");
     }
     Ok(())
-}
-
-/// The most bytes that this process has had in memory.
-fn peak_memory() -> Option<u64> {
-    let status = std::fs::read_to_string("/proc/self/status").ok()?;
-    let kib = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"))?;
-    Some(kib.trim().parse::<u64>().ok()? << 10)
 }

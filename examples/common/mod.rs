@@ -2,12 +2,15 @@
 
 #![allow(dead_code, reason = "each example uses only some of it")]
 
+use std::process::ExitCode;
+
+use clap::Parser;
 use shardtensor::candle::DType;
 use shardtensor::graph::Graph;
-use shardtensor::{DeviceKind, Error, Launcher, Result, ShardTensor};
+use shardtensor::{DeviceKind, Error, Launcher, Result, ShardTensor, World};
 
-/// Where an example runs.
-#[derive(clap::Args)]
+// Where an example runs. A doc comment would become its help.
+#[derive(Parser)]
 pub struct Job {
     /// The number of ranks [default: a few threads, or the processes of mpirun].
     #[arg(long, value_name = "N")]
@@ -22,6 +25,11 @@ impl Job {
     pub fn launcher(&self, threads: usize) -> Launcher {
         Launcher::new().ranks(self.ranks).default_ranks(threads).device(self.device)
     }
+}
+
+/// The `main` of an example that has no flags of its own.
+pub fn main(program: fn(&World) -> Result<()>) -> ExitCode {
+    shardtensor::exit_code(Job::parse().launcher(4).run(program))
 }
 
 /// Prints the first and the last loss, and fails unless they fell and all are those of one rank.

@@ -19,7 +19,7 @@ HOST := $(patsubst %.cpp,$(OUT)/%.o,$(wildcard *.cpp))
 $(OUT)/libcuda.so.1: $(CANDLES) $(OURS) $(HOST)
 	printf 'libcublas.so.13 { cublas*; }; libcurand.so.10 { curand*; };' >$(OUT)/versions
 	$(CXX) -shared -fsanitize=address,undefined -Wl,-Bsymbolic,-z,muldefs,--version-script=$(OUT)/versions $^ -o $@
-	for name in libcublas.so.13 libcurand.so.10 libnccl.so.2; do ln -sf libcuda.so.1 $(OUT)/$$name; done
+	for name in libcublas.so.13 libcurand.so.10 libcufft.so.12 libnccl.so.2; do ln -sf libcuda.so.1 $(OUT)/$$name; done
 
 # Compiles a .cu file as it is, followed by a line that registers each of its kernels.
 define compile_kernels

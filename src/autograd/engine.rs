@@ -25,7 +25,7 @@ pub(super) fn run(root: &ShardTensor, seed: ShardTensor) -> Result<BTreeMap<u64,
             .iter()
             .flatten()
             .fold(0, |lineage, gradient| fingerprint((lineage, gradient.lineage)));
-        let _scope = Scope::enter(node.op, lineage);
+        let _scope = Scope::of_handler(node.op, Some("gradient"), lineage);
         let (inputs, step) = match node.spend() {
             State::Recorded { inputs, step } => (inputs, step),
             State::Leaf(id) => {

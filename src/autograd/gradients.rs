@@ -7,6 +7,7 @@ use crate::error::{Result, ensure};
 use crate::fingerprint::fingerprint;
 use crate::tensor::ShardTensor;
 use crate::tensor::tape::{self, Recording, State};
+use crate::trace::Span;
 
 /// The gradients that [`backward`](ShardTensor::backward) found. Each is sharded like its tensor,
 /// and already summed over the ranks.
@@ -70,18 +71,20 @@ impl ShardTensor {
     /// })?;
     /// # Ok::<(), shardtensor::Error>(())
     /// ```
+    #[track_caller]
     pub fn backward(&self) -> Result<Gradients> {
         self.backward_with(&self.ones_like()?)
     }
 
     /// [`backward`](Self::backward) from a given gradient of this tensor.
+    #[track_caller]
     pub fn backward_with(&self, gradient: &Self) -> Result<Gradients> {
         ensure!(
             self.track_op(),
             "backward",
             "{self} depends on no tensor that requires a gradient"
         );
-        let _untaped = Recording::set(false);
+        let (_span, _untaped) = (Span::op("backward", None), Recording::set(false));
         let seed = gradient.detach().with_lineage(fingerprint((self.lineage, gradient.lineage)));
         let mut leaves =
             engine::run(self, seed).inspect_err(|error| self.mesh().world().spread(error))?;

@@ -36,6 +36,7 @@ const OP: &str = "local_map";
 /// })?;
 /// # Ok::<(), shardtensor::Error>(())
 /// ```
+#[track_caller]
 pub fn local_map(
     inputs: &[&ShardTensor],
     weights: &[&ShardTensor],

@@ -23,6 +23,7 @@ use crate::tensor::tape::{self, Edge, Recording, State, Step};
 /// })?;
 /// # Ok::<(), shardtensor::Error>(())
 /// ```
+#[track_caller]
 pub fn recompute<const N: usize, const M: usize>(
     inputs: [&ShardTensor; N],
     f: impl Fn([&ShardTensor; N]) -> Result<[ShardTensor; M]> + Send + 'static,

@@ -22,6 +22,7 @@ const FEW: usize = 16;
 
 impl Communicator {
     /// Gives every rank the root's tensor. The others pass `None`, or anything.
+    #[track_caller]
     pub fn broadcast(&self, tensor: Option<&Tensor>, root: usize) -> Result<Tensor> {
         let tensor = tensor.filter(|_| self.rank() == root);
         let tensor = tensor.map(|tensor| self.pack("broadcast", tensor)).transpose()?;
@@ -41,6 +42,7 @@ impl Communicator {
     }
 
     /// Gives each rank its part of the root's list. The others pass `None`, or anything.
+    #[track_caller]
     pub fn scatter(&self, parts: Option<&[Tensor]>, root: usize) -> Result<Tensor> {
         let parts = parts.filter(|_| self.rank() == root);
         let parts = parts.map(|parts| self.pack_parts("scatter", parts)).transpose()?;
@@ -57,6 +59,7 @@ impl Communicator {
     }
 
     /// Gives the root every rank's tensor, and the others `None`. Shapes may differ.
+    #[track_caller]
     pub fn gather(&self, tensor: &Tensor, root: usize) -> Result<Option<Vec<Tensor>>> {
         self.check_rank("gather", root)?;
         let (dtype, at_root) = (tensor.dtype(), self.rank() == root);
@@ -74,10 +77,12 @@ impl Communicator {
     }
 
     /// Gives every rank every rank's tensor. Shapes may differ.
+    #[track_caller]
     pub fn all_gather(&self, tensor: &Tensor) -> Result<Vec<Tensor>> {
         self.all_gather_into(tensor, &self.shapes("all_gather", tensor)?)
     }
 
+    #[track_caller]
     pub(crate) fn all_gather_into(&self, tensor: &Tensor, shapes: &[Shape]) -> Result<Vec<Tensor>> {
         let tensor = self.pack("all_gather", tensor)?;
         let bytes = byte_len(&tensor) * (self.size() - 1);
@@ -91,6 +96,7 @@ impl Communicator {
 
     /// Sends `parts[i]` to rank `i`, and gives what each rank sent here. All parts have one dtype
     /// and one number of dims, and any lengths.
+    #[track_caller]
     pub fn all_to_all(&self, parts: &[Tensor]) -> Result<Vec<Tensor>> {
         let parts = self.pack_parts("all_to_all", parts)?;
         let (dtype, dims) = (parts[0].dtype(), parts[0].rank());
@@ -133,6 +139,7 @@ impl Communicator {
         theirs.iter().map(|dims| Ok(tensor_ids(dims)?.into())).collect()
     }
 
+    #[track_caller]
     pub(crate) fn all_to_all_into(
         &self,
         parts: &[Tensor],
@@ -146,6 +153,7 @@ impl Communicator {
         self.with_parts(parts, |line, header, parts| self.post_parts(line, header, parts, shapes))
     }
 
+    #[track_caller]
     fn with_parts<T>(
         &self,
         parts: &[Tensor],
@@ -159,6 +167,7 @@ impl Communicator {
     }
 
     /// The all-to-all from which every other collective can be composed.
+    #[track_caller]
     pub(super) fn exchange(
         &self,
         line: &mut Line,
@@ -173,6 +182,7 @@ impl Communicator {
     }
 
     /// The transfer of an all-gather.
+    #[track_caller]
     pub(super) fn spread(
         &self,
         line: &mut Line,
@@ -212,6 +222,7 @@ impl Communicator {
     }
 
     /// Tells every rank the dtype and the shapes of the root's tensors.
+    #[track_caller]
     pub(crate) fn announce(
         &self,
         op: &'static str,

@@ -59,6 +59,7 @@ impl Communicator {
     }
 
     /// Waits for every rank.
+    #[track_caller]
     pub fn barrier(&self) -> Result<()> {
         self.meet("barrier")?;
         self.endpoint.count(Kind::Barrier, 0);
@@ -66,6 +67,7 @@ impl Communicator {
     }
 
     /// Divides the ranks into groups by `color`, each ordered by `key` and then by rank.
+    #[track_caller]
     pub fn split(&self, color: usize, key: usize) -> Result<Self> {
         let choices = self.share("split", &(color, key))?;
         let mut members: Vec<usize> =
@@ -110,6 +112,7 @@ impl Communicator {
     }
 
     /// A collective that only compares headers, even if checks are off.
+    #[track_caller]
     pub(crate) fn meet(&self, call: &'static str) -> Result<()> {
         self.endpoint.call(call, |line| {
             let header = Header::next(line, &self.group, format_args!("{call}"));
@@ -118,6 +121,7 @@ impl Communicator {
     }
 
     /// Gives every rank each rank's small note, in rank order. It counts as a header.
+    #[track_caller]
     pub(crate) fn share<T: Serialize + DeserializeOwned>(
         &self,
         call: &'static str,
@@ -132,11 +136,13 @@ impl Communicator {
     }
 
     /// Makes the lowest rank's complaint, if any has one, a recoverable error on every rank.
+    #[track_caller]
     pub(crate) fn settle(&self, op: &'static str, complaint: Option<String>) -> Result<()> {
         self.settle_first(op, complaint.map(|reason| (self.rank(), reason)))
     }
 
     /// The same for complaints about numbered things, of which the lowest is reported.
+    #[track_caller]
     pub(crate) fn settle_first(
         &self,
         op: &'static str,
@@ -150,6 +156,7 @@ impl Communicator {
 
     /// Begins a collective that sends `bytes` to other ranks: counts it, compares its header
     /// unless checks are off, and then runs `transfer`.
+    #[track_caller]
     pub(super) fn collective<T>(
         &self,
         kind: Kind,

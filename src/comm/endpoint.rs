@@ -10,14 +10,17 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::deadlock::{Probe, Wait};
 use super::fabric::Fabric;
+use super::journal::Journal;
 use super::letter::{Channel, Failure, Letter, Mail};
 use super::scope::Scope;
+use super::sentry::watch;
 use super::traffic::{Kind, Traffic};
 use super::transport::Transport;
 use super::window::Ledger;
 use crate::error::{Error, Result};
 use crate::local::device::DeviceKind;
 use crate::local::rows::to_host;
+use crate::trace::Span;
 
 /// How long a rank waits before it first probes for a deadlock. The pause then doubles.
 const FIRST_PROBE: Duration = Duration::from_millis(100);
@@ -44,6 +47,8 @@ pub(crate) struct Endpoint {
     pub(super) device: OnceLock<Device>,
     /// The name of the fabric, if there is one.
     pub(super) fabric: OnceLock<&'static str>,
+    /// Apart from the state, which a rank holds for as long as it waits.
+    pub(super) journal: Mutex<Journal>,
     state: Mutex<State>,
 }
 
@@ -52,6 +57,8 @@ struct State {
     /// The one thread that may communicate, until the job ends.
     owner: Option<ThreadId>,
     failure: Option<Failure>,
+    /// Whether a wait of this rank has run out of time.
+    timed_out: bool,
     fabric: Option<Box<dyn Fabric>>,
     peers: HashMap<usize, Peer>,
     /// How many collectives each group has begun.
@@ -73,6 +80,7 @@ struct Peer {
 pub(super) struct Line<'a> {
     pub transport: &'a dyn Transport,
     pub settings: Settings,
+    journal: &'a Mutex<Journal>,
     state: MutexGuard<'a, State>,
 }
 
@@ -100,6 +108,7 @@ impl Endpoint {
             settings,
             device: OnceLock::new(),
             fabric: OnceLock::new(),
+            journal: Mutex::default(),
             state: Mutex::new(state),
         }
     }
@@ -123,6 +132,7 @@ impl Endpoint {
     }
 
     /// Communicates. An error on the line is this rank's alone, so it poisons the world.
+    #[track_caller]
     pub(super) fn call<T>(
         &self,
         name: &'static str,
@@ -131,8 +141,14 @@ impl Endpoint {
         let mut line = self.line();
         let reason = match line.state.owner {
             Some(owner) if owner == thread::current().id() => {
+                line.check()?;
+                let (mut span, before) = (Span::comm(name), line.state.traffic.bytes());
+                self.journal.lock().begin(name);
                 let result = line.catch_up().and_then(|()| talk(&mut line));
-                return result.inspect_err(|error| line.poison(error));
+                let result = result.inspect_err(|error| line.poison(error));
+                self.journal.lock().end();
+                span.sent(line.state.traffic.bytes() - before);
+                return result;
             }
             Some(_) => "only the thread that runs the rank may communicate for it",
             None => {
@@ -147,11 +163,25 @@ impl Endpoint {
         self.line().poison(error);
     }
 
+    /// For a rank that is not communicating, and perhaps has stalled: prints its journal if another
+    /// has timed out.
+    pub(super) fn look_for_timeout(&self) {
+        let Some(state) = self.state.try_lock().filter(|state| state.owner.is_some()) else {
+            return;
+        };
+        let mut line = self.line_with(state);
+        if let Err(error) = line.catch_up() {
+            line.announce(&error);
+        }
+        line.report_timeout();
+    }
+
     /// Ends this rank's part in the job, and gives the job's first error if there was one.
     pub fn close(&self) -> Result<()> {
         let mut line = self.line();
+        line.report_timeout();
         line.state.owner = None;
-        line.state.fabric = None;
+        line.drop_fabric();
         let late = self.transport.close(line.state.failure.as_ref())?;
         line.check()?;
         late.into_iter().try_for_each(|mail| line.file(mail))?;
@@ -172,7 +202,11 @@ impl Endpoint {
     }
 
     fn line(&self) -> Line<'_> {
-        Line { transport: &*self.transport, settings: self.settings, state: self.state.lock() }
+        self.line_with(self.state.lock())
+    }
+
+    fn line_with<'a>(&'a self, state: MutexGuard<'a, State>) -> Line<'a> {
+        Line { transport: &*self.transport, settings: self.settings, journal: &self.journal, state }
     }
 }
 
@@ -226,6 +260,7 @@ impl Line<'_> {
                 return Ok(());
             }
             if start.elapsed() >= self.settings.timeout {
+                self.state.timed_out = true;
                 let seconds = self.settings.timeout.as_secs_f64();
                 let reason = format!(
                     "timed out after {seconds} s in {call} (SHARDTENSOR_TIMEOUT sets the limit)"
@@ -270,7 +305,9 @@ impl Line<'_> {
         patience: Duration,
     ) -> Result<()> {
         let (call, waited, timeout) = (vigil.call, vigil.waited(), self.settings.timeout);
+        self.journal.lock().awaited = Some(vigil.culprit.unwrap_or(from));
         if waited >= timeout {
+            self.state.timed_out = true;
             let (op, seconds) = (call.to_owned(), timeout.as_secs_f64());
             return Err(Error::Timeout { op, rank: vigil.culprit.unwrap_or(from), seconds });
         }
@@ -339,24 +376,40 @@ impl Line<'_> {
     }
 
     fn poison(&mut self, error: &Error) {
-        if self.state.failure.is_none() && self.state.owner.is_some() {
-            self.announce(error);
-        }
+        self.announce(error);
         // A transfer that waits for a failed rank would keep the GPU busy for good.
-        self.state.fabric = None;
+        self.drop_fabric();
+    }
+
+    fn drop_fabric(&mut self) {
+        if let Some(fabric) = self.state.fabric.take() {
+            watch("the abort of NCCL", self.settings.timeout, || drop(fabric));
+        }
+    }
+
+    fn report_timeout(&self) {
+        if self.state.failure.as_ref().is_some_and(|failure| failure.timed_out) {
+            self.journal.lock().print_once(self.transport.rank());
+        }
     }
 
     fn announce(&mut self, error: &Error) {
-        let cause = match (Scope::current(), error) {
-            (
-                Some((op, _)),
-                Error::Candle(_) | Error::Io(_) | Error::Other(_) | Error::Transport { .. },
-            ) => {
-                format!("{op}: {error}")
+        if self.state.failure.is_some() || self.state.owner.is_none() {
+            return;
+        }
+        let names_no_op = matches!(
+            error,
+            Error::Candle(_) | Error::Io(_) | Error::Other(_) | Error::Transport { .. }
+        );
+        let reason = match (Scope::current(), self.journal.lock().last()) {
+            (Some((op, _)), _) if names_no_op => format!("{op}: {error}"),
+            (None, Some(last)) if names_no_op && last.site.is_some() => {
+                format!("{error}; its last communication was {last}")
             }
             _ => error.to_string(),
         };
-        let failure = Failure { rank: self.transport.rank(), cause };
+        let failure =
+            Failure { rank: self.transport.rank(), reason, timed_out: self.state.timed_out };
         for to in (0..self.transport.size()).filter(|&to| to != failure.rank) {
             // A rank that cannot be told finds out by its timeout.
             let _ = self.transport.post(to, Letter::Poison(failure.clone()), vec![]);

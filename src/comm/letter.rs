@@ -38,12 +38,13 @@ pub(crate) enum Channel {
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Failure {
     pub rank: usize,
-    pub cause: String,
+    pub reason: String,
+    pub timed_out: bool,
 }
 
 impl From<Failure> for Error {
-    fn from(Failure { rank, cause }: Failure) -> Self {
-        Self::Failed { rank, cause }
+    fn from(Failure { rank, reason, .. }: Failure) -> Self {
+        Self::Failed { rank, reason }
     }
 }
 

@@ -10,7 +10,7 @@ use crate::error::{Result, ensure};
 use crate::local::device::DeviceKind;
 
 /// What messages call the first collectives of a job.
-pub(super) const START: &str = "the start of the job";
+pub(crate) const START: &str = "the start of the job";
 
 /// Where a rank runs.
 #[derive(Serialize, Deserialize)]
@@ -65,7 +65,7 @@ impl Seat {
     }
 }
 
-pub(super) fn host_name() -> String {
+pub(crate) fn host_name() -> String {
     let mut name = [0u8; 256];
     // SAFETY: the length given is less than the buffer's, so a NUL remains.
     unsafe { libc::gethostname(name.as_mut_ptr().cast(), name.len() - 1) };

@@ -30,6 +30,7 @@ enum Source {
 
 impl Pending {
     /// Waits until the tensors are here.
+    #[track_caller]
     pub fn wait(self) -> Result<Vec<Tensor>> {
         let endpoint = self.comm.endpoint.clone();
         endpoint.call("wait", |line| self.finish(line))
@@ -74,11 +75,13 @@ impl Communicator {
     ///
     /// Tensors with the same sender, receiver and tag arrive in order. One that is never received
     /// is an error at the end of the job.
+    #[track_caller]
     pub fn send(&self, tensor: &Tensor, to: usize, tag: u32) -> Result<()> {
         self.check_rank("send", to)?;
         self.send_on(Channel::Tagged { group: self.id(), tag }, tensor, to)
     }
 
+    #[track_caller]
     pub(super) fn send_on(&self, channel: Channel, tensor: &Tensor, to: usize) -> Result<()> {
         let tensor = self.pack("send", tensor)?;
         self.endpoint.call("send", |line| {
@@ -88,6 +91,7 @@ impl Communicator {
     }
 
     /// Waits for the next tensor that one rank sends with this tag. Not a collective.
+    #[track_caller]
     pub fn recv(&self, from: usize, tag: u32) -> Result<Tensor> {
         self.check_rank("recv", from)?;
         self.endpoint.call("recv", |line| {
@@ -98,6 +102,7 @@ impl Communicator {
 
     /// Starts to pass tensors to the next rank of the ring, and returns while they travel.
     /// Their shapes may differ from rank to rank. The previous rank's come from [`Pending::wait`].
+    #[track_caller]
     pub fn ring_shift(&self, tensors: &[Tensor]) -> Result<Pending> {
         let tensors = self.pack_all("ring_shift", tensors)?;
         let dtypes: Vec<DType> = tensors.iter().map(Tensor::dtype).collect();

@@ -19,6 +19,7 @@ const SMALL: usize = 1 << 16;
 
 impl Communicator {
     /// Gives every rank the elementwise reduction of the ranks' tensors, with the same bits.
+    #[track_caller]
     pub fn all_reduce(&self, tensor: &Tensor, op: ReduceOp) -> Result<Tensor> {
         let tensor = self.pack("all_reduce", tensor)?;
         let (dtype, shape) = (tensor.dtype(), tensor.shape());
@@ -48,6 +49,7 @@ impl Communicator {
     }
 
     /// Gives the root the elementwise reduction of the ranks' tensors, and the others `None`.
+    #[track_caller]
     pub fn reduce(&self, tensor: &Tensor, op: ReduceOp, root: usize) -> Result<Option<Tensor>> {
         self.check_rank("reduce", root)?;
         let tensor = self.pack("reduce", tensor)?;
@@ -72,6 +74,7 @@ impl Communicator {
 
     /// Gives rank `i` the elementwise reduction of the ranks' `parts[i]`. Parts may differ in shape
     /// from each other, but not from rank to rank.
+    #[track_caller]
     pub fn reduce_scatter(&self, parts: &[Tensor], op: ReduceOp) -> Result<Tensor> {
         let parts = self.pack_parts("reduce_scatter", parts)?;
         let dtype: DType = parts[0].dtype();
@@ -94,6 +97,7 @@ impl Communicator {
     }
 
     /// A reduce-scatter composed from an all-to-all.
+    #[track_caller]
     fn reduce_parts(
         &self,
         line: &mut Line,

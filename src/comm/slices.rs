@@ -31,6 +31,7 @@ impl Communicator {
     /// })?;
     /// # Ok::<(), shardtensor::Error>(())
     /// ```
+    #[track_caller]
     pub fn partial_all_gather(&self, tensor: &Tensor) -> Result<Tensor> {
         self.join_slices(&self.slice_of("partial_all_gather", tensor)?, tensor.shape())
     }
@@ -39,6 +40,7 @@ impl Communicator {
     /// [`partial_all_gather`](Self::partial_all_gather), without waiting. Not a collective.
     ///
     /// This is unrelated to the [`Partial`](crate::Placement::Partial) placement.
+    #[track_caller]
     pub fn partial_send(&self, tensor: &Tensor, team: &Self, to: usize, tag: u32) -> Result<()> {
         const OP: &str = "partial_send";
         self.check_rank(OP, to)?;
@@ -58,6 +60,7 @@ impl Communicator {
     ///
     /// The caller must have the place in its team that the sender has in a team of the same size.
     /// This is unrelated to the [`Partial`](crate::Placement::Partial) placement.
+    #[track_caller]
     pub fn partial_recv(&self, team: &Self, from: usize, tag: u32) -> Result<Tensor> {
         const OP: &str = "partial_recv";
         self.check_rank(OP, from)?;

@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use super::handler::{Handler, Outputs, Run};
 use super::op::Op;
-use super::watch::note;
+
 use super::{backward, fallback, registry};
 use crate::comm::Scope;
 use crate::error::{Result, ensure};
@@ -15,6 +15,7 @@ use crate::tensor::tape::{self, Recording};
 use crate::tensor::{ShardTensor, Spec};
 
 /// Runs an op that has one output. Communicates if its handler does.
+#[track_caller]
 pub fn call<O: Op>(op: O, inputs: &[&ShardTensor]) -> Result<ShardTensor> {
     let mut outputs = run(op, inputs)?.tensors;
     ensure!(
@@ -27,6 +28,7 @@ pub fn call<O: Op>(op: O, inputs: &[&ShardTensor]) -> Result<ShardTensor> {
 }
 
 /// Runs an op that has any number of outputs. Communicates if its handler does.
+#[track_caller]
 pub fn call_many<O: Op>(op: O, inputs: &[&ShardTensor]) -> Result<Vec<ShardTensor>> {
     Ok(run(op, inputs)?.tensors.into_vec())
 }
@@ -52,16 +54,18 @@ pub(crate) fn check_meshes(op: &'static str, specs: &[&Spec]) -> Result<()> {
     Ok(())
 }
 
+#[track_caller]
 fn run<O: Op>(op: O, inputs: &[&ShardTensor]) -> Result<Outputs> {
     let handler = choose(&op, inputs)?;
-    note(O::NAME, handler.name);
+
     let mut lineage = Fingerprint::default();
     lineage.write(O::NAME.as_bytes());
     op.hash_attributes(&mut lineage);
-    let mut outputs = run_handler(O::NAME, inputs, lineage, &|| match handler.run {
-        Run::Sharded(run) => run(&op, inputs),
-        Run::Whole(run) => fallback::on_whole(O::NAME, inputs, &|whole| run(&op, whole)),
-    })?;
+    let mut outputs =
+        run_handler([O::NAME, handler.name], inputs, lineage, &|| match handler.run {
+            Run::Sharded(run) => run(&op, inputs),
+            Run::Whole(run) => fallback::on_whole(O::NAME, inputs, &|whole| run(&op, whole)),
+        })?;
     if tape::wanted(inputs) {
         backward::record(op, inputs, &mut outputs);
     }
@@ -69,14 +73,16 @@ fn run<O: Op>(op: O, inputs: &[&ShardTensor]) -> Result<Outputs> {
 }
 
 /// The part of a call that is the same for all ops, and so is compiled once.
+#[track_caller]
 fn run_handler(
-    op: &'static str,
+    [op, name]: [&'static str; 2],
     inputs: &[&ShardTensor],
     mut lineage: Fingerprint,
     handler: &dyn Fn() -> Result<Outputs>,
 ) -> Result<Outputs> {
     inputs.iter().for_each(|input| lineage.write_u64(input.lineage));
-    let (_scope, _untaped) = (Scope::enter(op, lineage.finish()), Recording::set(false));
+    let _scope = Scope::of_handler(op, Some(name), lineage.finish());
+    let _untaped = Recording::set(false);
     let mut outputs = handler()
         .inspect_err(|error| inputs.iter().for_each(|input| input.mesh().world().spread(error)))?;
     for output in &mut outputs.tensors {

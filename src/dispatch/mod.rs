@@ -1,6 +1,6 @@
 //! Named ops, the handlers that run them, and the registry that picks one for each call.
 //!
-//! Built-in ops use nothing that yours cannot:
+//! Your ops are registered as the built-in ones are:
 //!
 //! ```
 //! use shardtensor::dispatch::{self, Handler, Op, Outputs};
@@ -34,7 +34,6 @@ mod fallback;
 mod handler;
 mod op;
 mod registry;
-mod watch;
 
 pub use backward::Backward;
 pub(crate) use call::check_meshes;
@@ -44,4 +43,3 @@ pub use op::{Keep, Op};
 #[doc(hidden)]
 pub use registry::Registration;
 pub use registry::{HandlerInfo, OpInfo, ops};
-pub use watch::watch;

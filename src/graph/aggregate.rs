@@ -93,6 +93,7 @@ register!(Handler::new("local", aggregate));
 impl Graph {
     /// Combines the rows of each destination's incoming edges. The result has the same bits on any
     /// ranks and threads. Does not communicate.
+    #[track_caller]
     pub fn aggregate(&self, edges: &ShardTensor, aggregation: Aggregation) -> Result<ShardTensor> {
         call(Aggregate { graph: self.clone(), aggregation }, &[edges])
     }

@@ -12,7 +12,7 @@ use crate::local::host::view;
 use crate::local::memory::with_room;
 use crate::local::rows::{id_tensor, into_id_tensor, tensor_ids};
 use crate::ops::search::{Neighbors, RaggedNeighbors};
-use crate::partition::{by_rows, check_edges, ranges};
+use crate::partition::{check_edges, ranges, shard_rows};
 use crate::sharding::{Placement, Split};
 use crate::tensor::directory::distinct;
 use crate::tensor::{Route, ShardTensor, Spec, exchange_ids};
@@ -85,6 +85,7 @@ struct Columns {
 impl Graph {
     /// The graph with an edge from `sources[i]` to `destinations[i]`, whose id is `i`. Communicates,
     /// and no rank needs more than its part of the lists.
+    #[track_caller]
     pub fn from_edges(
         sources: &ShardTensor,
         destinations: &ShardTensor,
@@ -118,6 +119,7 @@ impl Graph {
 
     /// The graph in which destination `j` has edges from `indices[offsets[j]..offsets[j + 1]]`.
     /// An edge's id is its place in `indices`. Both may have any sharding. Communicates.
+    #[track_caller]
     pub fn from_csc(
         offsets: &ShardTensor,
         indices: &ShardTensor,
@@ -200,8 +202,9 @@ impl Graph {
     /// The graph with an edge to each query from each of its neighbors, in the order of
     /// `neighbors.distances.flatten_all()`. A query that is not finite has no edges, and takes no
     /// place in that order. Communicates.
+    #[track_caller]
     pub fn from_knn(neighbors: &Neighbors, nodes: impl Into<Nodes>) -> Result<Self> {
-        let indices = by_rows(&neighbors.indices)?.0.in_order(0)?;
+        let indices = shard_rows(&neighbors.indices)?.0.in_order(0)?;
         let (found, k) = (tensor_ids(&indices.local)?, indices.dims()[1]);
         let queries = indices.spec.span(0).flat_map(|query| std::iter::repeat_n(query, k));
         let (from, to): (Vec<_>, Vec<_>) =
@@ -223,6 +226,7 @@ impl Graph {
 
     /// The graph with an edge to each query from each point within the radius, in the order of
     /// `neighbors.distances`. Communicates.
+    #[track_caller]
     pub fn from_radius(neighbors: &RaggedNeighbors, nodes: impl Into<Nodes>) -> Result<Self> {
         Self::from_csc(&neighbors.offsets, &neighbors.indices, nodes)
     }

@@ -120,17 +120,20 @@ register!(Handler::<JoinEnds>::new("halo", |JoinEnds(graph), inputs| {
 
 impl Graph {
     /// For each edge, its source's row. Communicates the halo, and meanwhile does the other edges.
+    #[track_caller]
     pub fn gather_sources(&self, sources: &ShardTensor) -> Result<ShardTensor> {
         call(GatherSources { graph: self.clone() }, &[sources])
     }
 
     /// For each edge, its destination's row. Does not communicate.
+    #[track_caller]
     pub fn gather_destinations(&self, destinations: &ShardTensor) -> Result<ShardTensor> {
         call(GatherDestinations { graph: self.clone() }, &[destinations])
     }
 
     /// One round of message passing. `message` gets the source's and the destination's row of every
     /// edge, and its results are aggregated into the destinations. Communicates the halo.
+    #[track_caller]
     pub fn propagate(
         &self,
         sources: &ShardTensor,
@@ -144,6 +147,7 @@ impl Graph {
         )
     }
 
+    #[track_caller]
     pub(crate) fn join_ends(
         &self,
         sources: &ShardTensor,

@@ -50,6 +50,7 @@ impl Graph {
     /// Source features with each rank's halo after its own rows. Communicates the halo.
     ///
     /// This rank's share is what [`LocalGraph::indices`](super::LocalGraph::indices) counts in.
+    #[track_caller]
     pub fn with_halo(&self, sources: &ShardTensor) -> Result<ShardTensor> {
         call(WithHalo(self.clone()), &[sources])
     }

@@ -52,6 +52,7 @@ register!(Handler::<EdgeSoftmax>::new("local", |op, inputs| {
 
 impl Graph {
     /// The softmax of edge scores over each destination's incoming edges. Does not communicate.
+    #[track_caller]
     pub fn edge_softmax(&self, scores: &ShardTensor) -> Result<ShardTensor> {
         call(EdgeSoftmax { graph: self.clone() }, &[scores])
     }

@@ -9,7 +9,7 @@ use crate::error::{Result, ensure};
 use crate::local::number::widen;
 use crate::local::rows::{Rows, id_tensor, reshape, tensor_ids, with_len};
 use crate::local::segments::Segments;
-use crate::ops::pointwise::check_floats;
+use crate::ops::checks::check_floats;
 use crate::sharding::Split;
 use crate::tensor::{Route, ShardTensor, Spec};
 use crate::world::Mesh;

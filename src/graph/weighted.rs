@@ -101,6 +101,7 @@ impl Graph {
     ///
     /// `weights` has a row for each edge: one number, or one for each head of `[nodes, heads, ..]`
     /// features.
+    #[track_caller]
     pub fn sum_sources(
         &self,
         sources: &ShardTensor,

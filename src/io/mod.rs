@@ -23,6 +23,7 @@
 mod cell_kind;
 mod cells;
 mod data_file;
+mod draft;
 mod edges;
 mod formats;
 mod options;

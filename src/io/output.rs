@@ -1,13 +1,12 @@
-//! One file that all ranks write into, and that appears whole or not at all.
+//! Writes sharded tensors into one file, each rank its own part.
 
-use std::fs::{File, Permissions};
-use std::os::unix::fs::{FileExt, PermissionsExt};
-use std::path::{Path, PathBuf};
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
 
 use candle_core::{Device, Tensor};
-use tempfile::TempPath;
 
-use super::formats::fault;
+use super::draft::Draft;
 use super::team::agree;
 use crate::Placement::Shard;
 use crate::error::ensure;
@@ -38,6 +37,7 @@ impl Piece<'_> {
 
 /// Writes the pieces end to end into a draft beside `path`, and gives it that name once every rank
 /// has its part on disk.
+#[track_caller]
 pub(super) fn write_pieces(
     op: &'static str,
     path: &Path,
@@ -61,16 +61,8 @@ pub(super) fn write_pieces(
         "the ranks differ in the path, or in the tensors' names or shapes"
     );
 
-    let draft = agree(mesh, path, (comm.rank() == 0).then(|| Draft::create(path)).transpose())?;
-    let name = draft.as_ref().map(|draft| draft.file.as_os_str());
-    let name = PathBuf::from(
-        comm.share(op, &name.map(ToOwned::to_owned))?.swap_remove(0).unwrap_or_default(),
-    );
-    let unseen = |error| {
-        fault(format!("rank {} cannot open the file that rank 0 made: {error}", comm.rank()))
-    };
-    let file = agree(mesh, path, File::options().write(true).open(name).map_err(unseen))?;
-
+    let draft = Draft::begin(mesh, path)?;
+    let file = &draft.file;
     let mut offset = 0;
     let mut written = Ok(());
     for piece in pieces {
@@ -84,7 +76,7 @@ pub(super) fn write_pieces(
                 if let Some((block, corner)) = my_block(tensor)? {
                     let write = |bytes: &[u8]| {
                         written.and_then(|()| {
-                            write_block(&file, offset, tensor, block.dims(), &corner, bytes)
+                            write_block(file, offset, tensor, block.dims(), &corner, bytes)
                         })
                     };
                     written = with_bytes(&block, write)?;
@@ -93,39 +85,8 @@ pub(super) fn write_pieces(
         }
         offset += piece.size() as u64;
     }
-    agree(mesh, path, written.and_then(|()| file.sync_data()))?;
-    agree(mesh, path, draft.map_or(Ok(()), Draft::publish))
-}
-
-/// A file that is removed unless it is published.
-struct Draft {
-    file: TempPath,
-    target: PathBuf,
-}
-
-impl Draft {
-    fn create(path: &Path) -> std::io::Result<Self> {
-        let old = path.metadata().ok();
-        if old.as_ref().is_some_and(|old| !old.is_file()) {
-            return Err(fault("exists, and is not a regular file"));
-        }
-        // A link stays a link.
-        let target = path.canonicalize().or_else(|_| std::path::absolute(path))?;
-        let folder = target.parent().unwrap_or(&target);
-        let file = tempfile::Builder::new()
-            .prefix(".shardtensor-")
-            .suffix(".part")
-            .permissions(old.map_or(Permissions::from_mode(0o666), |old| old.permissions()))
-            .tempfile_in(folder)
-            .map_err(|error| {
-                fault(format!("cannot write in {}: {}", folder.display(), error.kind()))
-            })?;
-        Ok(Self { file: file.into_temp_path(), target })
-    }
-
-    fn publish(self) -> std::io::Result<()> {
-        Ok(self.file.persist(self.target)?)
-    }
+    agree(mesh, path, written)?;
+    draft.publish(mesh, path)
 }
 
 /// The box of the tensor that the caller writes, on the host, with the index of its first element.
@@ -147,10 +108,7 @@ fn my_block(tensor: &ShardTensor) -> Result<Option<(Tensor, Vec<usize>)>> {
 /// boxes would be written in short runs.
 fn in_boxes(tensor: &ShardTensor) -> Result<ShardTensor> {
     let dims = tensor.dims();
-    let mut sharding = tensor
-        .sharding()
-        .reduced()
-        .map(|along| along.sharded().map(|(dim, split)| Along::shard(dim, split.as_ranges())));
+    let mut sharding = tensor.sharding().reduced().in_ranges();
     if let Some(axis) = (1..dims.len()).rev().find_map(|dim| sharding.axis_of(dim))
         && let Shard(dim) = sharding.placements()[axis]
         && sharding.axis_of(0).is_none()

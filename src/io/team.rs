@@ -24,7 +24,7 @@ pub(super) fn agree<T>(mesh: &Mesh, path: &Path, outcome: std::io::Result<T>) ->
 }
 
 /// Rows are divided along the mesh's first axis.
-fn by_rows(mesh: &Mesh) -> Sharding {
+fn on_first_axis(mesh: &Mesh) -> Sharding {
     Sharding::replicated(mesh.shape().len()).with(0, Along::bare(Shard(0)))
 }
 
@@ -42,13 +42,14 @@ pub(super) fn my_rows(mesh: &Mesh, rows: usize) -> Result<Range<usize>> {
 /// The caller's [rows](my_rows) of a tensor in any sharding, on the host.
 pub(super) fn even_share(tensor: &ShardTensor) -> Result<Tensor> {
     let split = Split::even(tensor.dims()[0], tensor.mesh().shape()[0]);
-    let mine = tensor.redistribute(by_rows(tensor.mesh()).with_split(0, split))?.to_local()?;
+    let mine =
+        tensor.redistribute(on_first_axis(tensor.mesh()).with_split(0, split))?.to_local()?;
     Ok(mine.to_device(&Device::Cpu)?)
 }
 
 /// The tensor of which each rank has some rows.
 pub(super) fn join_rows(mesh: &Mesh, mine: Tensor) -> Result<ShardTensor> {
-    ShardTensor::from_local(mine, mesh, by_rows(mesh))
+    ShardTensor::from_local(mine, mesh, on_first_axis(mesh))
 }
 
 /// The vector of which each rank has a part.

@@ -19,6 +19,7 @@ use crate::{Error, Result, ShardTensor};
 ///
 /// The file appears whole or not at all, and its bytes do not depend on the ranks, the shardings or
 /// the order of `tensors`.
+#[track_caller]
 pub fn write_safetensors(path: impl AsRef<Path>, tensors: &[(&str, &ShardTensor)]) -> Result<()> {
     const OP: &str = "write_safetensors";
     ensure!(!tensors.is_empty(), OP, "there are no tensors to write");
@@ -51,6 +52,7 @@ pub fn write_safetensors(path: impl AsRef<Path>, tensors: &[(&str, &ShardTensor)
 /// `points` has up to three coordinates, and each field one row a point. Both are written in their
 /// global order, whatever their split. Without `cells`, each point is a cell. The file appears
 /// whole or not at all, and its bytes do not depend on the ranks or the shardings.
+#[track_caller]
 pub fn write_vtu(
     path: impl AsRef<Path>,
     points: &ShardTensor,

@@ -72,9 +72,11 @@ impl Transform {
 
 /// The unscaled transform of contiguous `[lines, length, 2]`, in f32 or f64.
 fn complex(lines: &Tensor, inverse: bool) -> Result<Tensor> {
-    let on_host = lines.to_device(&Device::Cpu)?;
-    let result = with_real!(lines.dtype(), T => complex_on_host::<T>(&on_host, inverse)?);
-    Ok(result.to_device(lines.device())?)
+    #[cfg(feature = "cuda")]
+    if lines.device().is_cuda() {
+        return super::cuda::fft::complex(lines, inverse);
+    }
+    with_real!(lines.dtype(), T => complex_on_host::<T>(lines, inverse))
 }
 
 fn complex_on_host<T: Real + FftNum>(lines: &Tensor, inverse: bool) -> Result<Tensor> {

@@ -6,7 +6,7 @@ use candle_core::{Device, Tensor};
 use super::memory::{GRAIN, filled};
 use super::number::Number;
 use crate::error::Result;
-use crate::fingerprint::{GOLDEN, scramble};
+use crate::fingerprint::{GOLDEN, fingerprint, scramble};
 
 /// The elements of a tensor of `dims` at the given ids of each dim, from their row-major positions.
 pub(crate) fn by_position<T: Number>(
@@ -57,4 +57,11 @@ impl Stream {
         let [radius, angle] = [0, 1].map(|half| self.uniform(2 * position + half, 53));
         libm::sqrt(-2. * libm::log(1. - radius)) * libm::cos(std::f64::consts::TAU * angle)
     }
+}
+
+/// An f64 tensor of reproducible numbers from -1 to 1, to check a function on.
+pub fn sample(dims: &[usize], seed: u64) -> Tensor {
+    let (stream, len) = (Stream(fingerprint(seed)), dims.iter().product::<usize>());
+    let values = (0..len as u64).map(|at| 2. * stream.uniform(at, 53) - 1.).collect();
+    Tensor::from_vec(values, dims, &Device::Cpu).expect("the values fill the shape")
 }

@@ -127,7 +127,7 @@ fn composed_mix(shift: &Tensor, terms: &[(Centered, &Tensor)]) -> Result<Tensor>
 mod tests {
     use super::{Centered, composed_mix, composed_moments, mix, moments};
     use crate::local::assert_near;
-    use crate::testing::sample;
+    use crate::local::generate::sample;
 
     #[test]
     fn the_forms_for_other_devices_match_the_cpu_kernels() {

@@ -1,7 +1,7 @@
 //! Makes each row along a dim from a few others: their weighted sum, or their maximum.
 
 use candle_core::op::CmpOp;
-use candle_core::{Device, Tensor};
+use candle_core::{DType, Device, Tensor};
 
 use super::binary::{Binary, compare, select};
 use super::combine::no_arithmetic;
@@ -10,6 +10,9 @@ use super::memory::{GRAIN, filled};
 use super::number::{Number, widen};
 use super::rows::{Rows, add_rows, join, with_len};
 use crate::error::Result;
+
+/// A sum of more terms than this, one after another, would lose digits in f32.
+const LONG_SUM: usize = 128;
 
 /// For each row of a result, rows of the source with their weights: a sparse matrix.
 pub(crate) struct Taps {
@@ -41,6 +44,11 @@ impl Taps {
         &self.taps[self.starts[result]..self.starts[result + 1]]
     }
 
+    /// The most taps of any result.
+    fn widest(&self) -> usize {
+        (0..self.len()).map(|result| self.of(result).len()).max().unwrap_or(0)
+    }
+
     /// The taps whose sum is the gradient of this one's.
     pub fn transposed(&self) -> Self {
         let flipped = |result| self.of(result).iter().map(move |tap| (tap.0, (result, tap.1)));
@@ -65,7 +73,9 @@ impl Taps {
         if x.elem_count() == 0 || self.taps.is_empty() {
             return zeros(dims, x.dtype(), x.device());
         }
-        let wide = widen(x)?.contiguous()?;
+        let is_long = op == Binary::Add && x.dtype().is_float() && self.widest() > LONG_SUM;
+        let wide =
+            if is_long { widen(x)?.to_dtype(DType::F64)? } else { widen(x)? }.contiguous()?;
         let result = with_number!(wide.dtype(), T => match op {
             _ if !x.device().is_cpu() => self.composed(&wide, dim, op)?,
             Binary::Add => self.on_host(&wide, dim, T::plus)?,
@@ -103,8 +113,7 @@ impl Taps {
     /// The first tap of every result, then the second, and so on. A result that has no more gets
     /// the row after the last.
     fn layers(&self) -> impl Iterator<Item = (Vec<usize>, Vec<f64>)> {
-        let most = (0..self.len()).map(|result| self.of(result).len()).max().unwrap_or(0);
-        (0..most).map(move |layer| {
+        (0..self.widest()).map(move |layer| {
             let tap = |result| self.of(result).get(layer).copied().unwrap_or((self.sources, 1.));
             (0..self.len()).map(tap).unzip()
         })
@@ -183,7 +192,7 @@ impl Taps {
 mod tests {
     use super::{Binary, Taps};
     use crate::local::assert_near;
-    use crate::testing::sample;
+    use crate::local::generate::sample;
 
     #[test]
     fn the_forms_for_other_devices_match_the_cpu_kernels() {

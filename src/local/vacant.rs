@@ -4,7 +4,7 @@ use candle_core::op::BackpropOp;
 use candle_core::{CpuStorage, DType, Shape, Storage, Tensor, WithDType};
 
 use super::host::{with_number, with_vector};
-use super::memory::prefer_huge_pages;
+use super::memory::with_room;
 use crate::error::{Error, Result};
 
 /// Room for the elements of a CPU tensor, not yet initialized.
@@ -16,17 +16,11 @@ pub(crate) struct Vacant {
 
 impl Vacant {
     pub fn new(shape: impl Into<Shape>, dtype: DType) -> Result<Self> {
-        fn room<T>(len: usize) -> Vec<T> {
-            let mut room = Vec::with_capacity(len);
-            prefer_huge_pages(room.spare_capacity_mut());
-            room
-        }
-
         let shape = shape.into();
         let len = shape.elem_count();
-        let storage = with_number!(dtype, T => T::to_cpu_storage_owned(room(len)), else match dtype {
-            DType::F8E4M3 => CpuStorage::F8E4M3(room(len)),
-            DType::F8E8M0 => CpuStorage::F8E8M0(room(len)),
+        let storage = with_number!(dtype, T => T::to_cpu_storage_owned(with_room(len)), else match dtype {
+            DType::F8E4M3 => CpuStorage::F8E4M3(with_room(len)),
+            DType::F8E8M0 => CpuStorage::F8E8M0(with_room(len)),
             _ => return Err(Error::other(format!("{dtype:?} elements are not whole bytes"))),
         });
         Ok(Self { storage, shape })

@@ -49,6 +49,7 @@ impl SelfAttention {
 }
 
 impl Module for SelfAttention {
+    #[track_caller]
     fn forward(&self, x: &ShardTensor) -> Result<ShardTensor> {
         let (batch, tokens, _) = x.dims3()?;
         let heads = |input: usize| {

@@ -141,6 +141,7 @@ impl<const N: usize> Conv<N> {
 }
 
 impl<const N: usize> Module for Conv<N> {
+    #[track_caller]
     fn forward(&self, x: &ShardTensor) -> Result<ShardTensor> {
         let (ConvOptions { mut op, boundary, .. }, mut x) = (self.options, x.clone());
         if boundary != Boundary::Zeros {

@@ -25,6 +25,7 @@ impl GcnConv {
     }
 
     /// New `[nodes, outputs]` features.
+    #[track_caller]
     pub fn forward(&self, graph: &Graph, x: &ShardTensor) -> Result<ShardTensor> {
         let scale = (graph.in_degrees(x.dtype())? + 1.)?.sqrt()?.recip()?.unsqueeze(1)?;
         let h =
@@ -53,6 +54,7 @@ impl SageConv {
     }
 
     /// New `[destinations, outputs]` features. Unless the graph is bipartite, pass one tensor twice.
+    #[track_caller]
     pub fn forward(
         &self,
         graph: &Graph,
@@ -85,6 +87,7 @@ impl GatConv {
     }
 
     /// New `[nodes, heads * width]` features.
+    #[track_caller]
     pub fn forward(&self, graph: &Graph, x: &ShardTensor) -> Result<ShardTensor> {
         let (_, heads, width) = self.attention[0].tensor().dims3()?;
         let h = self.linear.forward(x)?.reshape((x.dim(0)?, heads, width))?;

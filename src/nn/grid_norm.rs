@@ -29,6 +29,7 @@ impl GroupNorm {
 }
 
 impl Module for GroupNorm {
+    #[track_caller]
     fn forward(&self, x: &ShardTensor) -> Result<ShardTensor> {
         x.group_norm(self.groups, Some(&self.weight.tensor()), Some(&self.bias.tensor()), self.eps)
     }
@@ -108,6 +109,7 @@ impl BatchNorm {
 }
 
 impl Module for BatchNorm {
+    #[track_caller]
     fn forward(&self, x: &ShardTensor) -> Result<ShardTensor> {
         if self.training.load(Ordering::Relaxed) { self.train(x) } else { self.infer(x) }
     }

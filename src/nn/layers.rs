@@ -43,12 +43,14 @@ impl Linear {
         self.bias.as_ref()
     }
 
+    #[track_caller]
     fn forward_then(&self, x: &ShardTensor, relu: bool) -> Result<ShardTensor> {
         x.linear_then(&self.weight.tensor(), self.bias.as_ref().map(Param::tensor).as_ref(), relu)
     }
 }
 
 impl Module for Linear {
+    #[track_caller]
     fn forward(&self, x: &ShardTensor) -> Result<ShardTensor> {
         self.forward_then(x, false)
     }
@@ -79,6 +81,7 @@ impl Embedding {
 }
 
 impl Module for Embedding {
+    #[track_caller]
     fn forward(&self, ids: &ShardTensor) -> Result<ShardTensor> {
         self.weight.tensor().embedding(ids)
     }
@@ -101,6 +104,7 @@ impl LayerNorm {
 }
 
 impl Module for LayerNorm {
+    #[track_caller]
     fn forward(&self, x: &ShardTensor) -> Result<ShardTensor> {
         x.layer_norm(&self.weight.tensor(), &self.bias.tensor(), self.eps)
     }
@@ -121,6 +125,7 @@ impl RmsNorm {
 }
 
 impl Module for RmsNorm {
+    #[track_caller]
     fn forward(&self, x: &ShardTensor) -> Result<ShardTensor> {
         x.rms_norm(&self.weight.tensor(), self.eps)
     }
@@ -150,6 +155,7 @@ impl Dropout {
 }
 
 impl Module for Dropout {
+    #[track_caller]
     fn forward(&self, x: &ShardTensor) -> Result<ShardTensor> {
         if !self.training.load(Ordering::Relaxed) {
             return Ok(x.clone());
@@ -201,6 +207,7 @@ impl Mlp {
     }
 
     /// Everything from a layer on.
+    #[track_caller]
     pub(super) fn forward_from(&self, first: usize, x: &ShardTensor) -> Result<ShardTensor> {
         let mut layers = self.layers.iter().enumerate().skip(first);
         let x = layers.try_fold(x.clone(), |x, (index, layer)| {
@@ -211,6 +218,7 @@ impl Mlp {
 }
 
 impl Module for Mlp {
+    #[track_caller]
     fn forward(&self, x: &ShardTensor) -> Result<ShardTensor> {
         self.forward_from(0, x)
     }

@@ -5,16 +5,19 @@ use crate::error::{Result, ensure};
 use crate::tensor::ShardTensor;
 
 /// The mean squared error.
+#[track_caller]
 pub fn mse(prediction: &ShardTensor, target: &ShardTensor) -> Result<ShardTensor> {
     prediction.sub(target)?.sqr()?.mean_all()
 }
 
 /// The mean absolute error.
+#[track_caller]
 pub fn l1(prediction: &ShardTensor, target: &ShardTensor) -> Result<ShardTensor> {
     prediction.sub(target)?.abs()?.mean_all()
 }
 
 /// The mean cross-entropy of `[rows, classes]` logits, given each row's class.
+#[track_caller]
 pub fn cross_entropy(logits: &ShardTensor, classes: &ShardTensor) -> Result<ShardTensor> {
     let fits = logits.rank() == 2 && classes.dims() == &logits.dims()[..1];
     ensure!(

@@ -31,6 +31,7 @@ impl MeshGraphBlock {
 
     /// The new destination and edge features. Unless the graph is bipartite, pass the nodes' twice.
     /// Communicates one halo.
+    #[track_caller]
     pub fn forward(
         &self,
         graph: &Graph,
@@ -106,6 +107,7 @@ impl MeshGraphNet {
     }
 
     /// The output for each node. Communicates one halo for each block.
+    #[track_caller]
     pub fn forward(
         &self,
         graph: &Graph,

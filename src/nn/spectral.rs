@@ -58,6 +58,7 @@ impl SpectralConv {
 }
 
 impl Module for SpectralConv {
+    #[track_caller]
     fn forward(&self, x: &ShardTensor) -> Result<ShardTensor> {
         let (dims, last, inputs) = (x.dims(), self.modes.len() + 1, self.weight.tensor().dims()[0]);
         let has = |dim: usize| if dim == last { dims[dim] / 2 + 1 } else { dims[dim] };

@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use candle_core::Tensor;
 
-use super::pointwise::check_floats;
+use super::checks::check_floats;
 use crate::comm::Communicator;
 use crate::dispatch::{Backward, Handler, Op, Outputs, call};
 use crate::error::{Result, ensure};
@@ -229,7 +229,10 @@ fn place(q: &Spec, k: &Spec) -> (Sharding, Sharding) {
     for (axis, &ranks) in q.mesh().shape().iter().enumerate() {
         let now = [q, k].map(|spec| spec.axes()[axis].sharded());
         let Some((wish, _)) = now[0].or(now[1]) else { continue };
-        let free = |&dim: &usize| dim < 3 && queries.axis_of(dim).is_none();
+        // With fewer heads of keys than ranks, a few ranks would get all queries.
+        let free = |&dim: &usize| {
+            dim < 3 && queries.axis_of(dim).is_none() && (dim != 1 || k.dims()[1] >= ranks)
+        };
         let Some(dim) = [wish, TOKENS, 1, 0].into_iter().find(free) else { continue };
         let [of_q, of_k] = now.map(|now| now.filter(|now| now.0 == dim).map(|now| now.1));
         let even = |spec: &Spec| Split::even(spec.dims()[dim], ranks);
@@ -298,6 +301,7 @@ impl ShardTensor {
     /// If `causal`, query `i` sees keys `0..=i`. The scale is `1 / √width` unless given. Keys and
     /// values may have fewer heads, each of which serves a run of the queries' heads. If the tokens
     /// are sharded, it communicates each rank's keys and values to every other, one block at a time.
+    #[track_caller]
     pub fn scaled_dot_product_attention(
         &self,
         keys: &Self,

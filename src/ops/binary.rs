@@ -1,6 +1,8 @@
 //! Arithmetic between two tensors, which broadcast.
 
-use super::pointwise::{Operand, check_numbers, pointwise};
+use super::checks::check_numbers;
+use super::operand::{Beside, Operand};
+use super::pointwise::pointwise;
 use super::rules::Linearity;
 use crate::dispatch::{Backward, Handler, Keep, Op, call};
 use crate::error::Result;
@@ -44,12 +46,14 @@ macro_rules! binary_ops {
             #[$doc]
             /// The shapes must be equal. Communicates if the shardings differ.
             #[allow(clippy::should_implement_trait)]
+            #[track_caller]
             pub fn $method(&self, rhs: $Rhs) -> Result<Self> {
                 call($Op, &[self, &rhs.beside($Op::NAME, self)?])
             }
 
             #[$doc]
             /// The shapes broadcast. Communicates if the shardings do not fit.
+            #[track_caller]
             pub fn $broadcast(&self, rhs: &Self) -> Result<Self> {
                 call($Op, &[self, rhs])
             }
@@ -86,6 +90,7 @@ fn winners_gradient(g: &ShardTensor, backward: &Backward, side: usize) -> Result
 
 impl ShardTensor {
     /// Limits each element to a range. Communicates if the shardings differ.
+    #[track_caller]
     pub fn clamp(&self, min: impl Operand, max: impl Operand) -> Result<Self> {
         self.maximum(min)?.minimum(max)
     }

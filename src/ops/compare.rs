@@ -5,7 +5,9 @@ use std::fmt;
 use candle_core::DType;
 use candle_core::op::CmpOp;
 
-use super::pointwise::{Operand, check_count, check_numbers, pointwise};
+use super::checks::{check_count, check_numbers};
+use super::operand::{Beside, Operand};
+use super::pointwise::pointwise;
 use super::rules::Linearity;
 use crate::dispatch::{Backward, Handler, Keep, Op, call};
 use crate::error::{Result, ensure};
@@ -45,11 +47,13 @@ macro_rules! comparisons {
     ($($op:ident $sign:literal $method:ident $broadcast:ident),+) => {
         impl ShardTensor {$(
             #[doc = concat!("1 where `self ", $sign, " rhs` and 0 elsewhere, as u8. Communicates if the shardings differ.")]
+            #[track_caller]
             pub fn $method(&self, rhs: impl Operand) -> Result<Self> {
                 self.$broadcast(&rhs.beside(stringify!($method), self)?)
             }
 
             #[doc = concat!("[`", stringify!($method), "`](Self::", stringify!($method), ") with broadcasting.")]
+            #[track_caller]
             pub fn $broadcast(&self, rhs: &Self) -> Result<Self> {
                 call(Cmp { op: CmpOp::$op }, &[self, rhs])
             }
@@ -101,12 +105,14 @@ register!(Handler::<WhereCond>::new("pointwise", |_, inputs| {
 
 impl ShardTensor {
     /// Compares with a tensor or a number, and gives 1 or 0 as u8. Communicates if the shardings differ.
+    #[track_caller]
     pub fn cmp(&self, rhs: impl Operand, op: CmpOp) -> Result<Self> {
         call(Cmp { op }, &[self, &rhs.beside(Cmp::NAME, self)?])
     }
 
     /// `on_true` where this integer tensor is not 0, and `on_false` elsewhere. The three broadcast.
     /// Communicates if the shardings do not fit.
+    #[track_caller]
     pub fn where_cond(&self, on_true: &Self, on_false: &Self) -> Result<Self> {
         call(WhereCond, &[self, on_true, on_false])
     }

@@ -2,7 +2,7 @@
 
 use candle_core::shape::Dim;
 
-use super::pointwise::check_numbers;
+use super::checks::check_numbers;
 use crate::dispatch::{Backward, Handler, Keep, Op, Outputs, call};
 use crate::error::Result;
 use crate::local::binary::Binary;
@@ -61,6 +61,7 @@ register!(Handler::new("scan", scan));
 
 impl ShardTensor {
     /// The running sum along a dim. If the dim is sharded, communicates one total for each rank.
+    #[track_caller]
     pub fn cumsum(&self, dim: impl Dim) -> Result<Self> {
         call(Cumsum { dim: self.dim_index(Cumsum::NAME, dim)?, reverse: false }, &[self])
     }

@@ -6,7 +6,7 @@
 
 use candle_core::{Shape, Tensor};
 
-use super::pointwise::check_floats;
+use super::checks::check_floats;
 use crate::comm::Communicator;
 use crate::dispatch::{Backward, Handler, Keep, Op, Outputs, call};
 use crate::error::{Result, ensure};
@@ -18,10 +18,8 @@ use crate::tensor::{ShardTensor, Spec};
 
 /// A Fourier transform along one dim, between a signal and some or all of its frequencies.
 #[derive(Debug)]
-#[non_exhaustive]
-pub struct Fft {
-    /// The dim.
-    pub dim: usize,
+struct Fft {
+    dim: usize,
     transform: Transform,
 }
 
@@ -87,7 +85,8 @@ impl Op for Fft {
             "there is no signal along dim {dim} of {:?}",
             self.grid(dims)
         );
-        Ok(())
+        let (mesh, result) = (inputs[0].mesh(), self.result_dims(dims, self.transform.result()[0]));
+        Spec::new(result, inputs[0].dtype(), mesh, mesh.replicated()).map(drop)
     }
 
     fn gradient(&self, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {
@@ -108,7 +107,7 @@ fn by_transposes(op: &Fft, inputs: &[&ShardTensor]) -> Result<Outputs> {
         (sharded, _) => (sharded == pairs).then_some(Along::REPLICATE),
     }))?;
     let mut sharding = x.sharding().clone();
-    let share = match x.sharding().axis_of(dim).zip(x.sharding().split_of(dim)) {
+    let share = match x.sharding().sharded(dim) {
         None => op.on_lines(&x.local, |lines| op.transform.apply(lines))?,
         Some((axis, held)) => {
             let comm = x.mesh().axis_comm(axis)?;
@@ -139,6 +138,7 @@ register!(
 
 impl ShardTensor {
     /// The first `modes.0` and the last `modes.1` frequencies along a dim.
+    #[track_caller]
     pub(crate) fn spectrum(&self, dim: usize, real: bool, modes: (usize, usize)) -> Result<Self> {
         let transform =
             Transform { len: self.len_of(dim), real, modes, inverse: false, weighted: false };
@@ -146,6 +146,7 @@ impl ShardTensor {
     }
 
     /// The signal of `len` rows that has these frequencies alone, of which `high` are the last.
+    #[track_caller]
     pub(crate) fn signal(&self, dim: usize, real: bool, len: usize, high: usize) -> Result<Self> {
         let modes = (self.len_of(dim) - high, high);
         call(
@@ -160,23 +161,27 @@ impl ShardTensor {
 
     /// The unscaled Fourier transform along a dim of a complex tensor, whose last dim holds the
     /// real and imaginary parts. Communicates twice if the dim is sharded.
+    #[track_caller]
     pub fn fft(&self, dim: usize) -> Result<Self> {
         self.spectrum(dim, false, (self.len_of(dim), 0))
     }
 
     /// The inverse of [`fft`](Self::fft), and communicates as that does.
+    #[track_caller]
     pub fn ifft(&self, dim: usize) -> Result<Self> {
         self.signal(dim, false, self.len_of(dim), 0)
     }
 
     /// The first `len / 2 + 1` frequencies along a dim of a real tensor, with a new last dim for
     /// their real and imaginary parts. Communicates twice if the dim is sharded.
+    #[track_caller]
     pub fn rfft(&self, dim: usize) -> Result<Self> {
         self.spectrum(dim, true, (self.len_of(dim) / 2 + 1, 0))
     }
 
     /// The inverse of [`rfft`](Self::rfft), for a signal of `len` rows. Missing frequencies are
     /// zero, and surplus ones are dropped. Communicates twice if the dim is sharded.
+    #[track_caller]
     pub fn irfft(&self, len: usize, dim: usize) -> Result<Self> {
         match self.len_of(dim) > len / 2 + 1 {
             true => self.narrow(dim, 0, len / 2 + 1)?.signal(dim, true, len, 0),
@@ -186,6 +191,7 @@ impl ShardTensor {
 
     /// [`rfft`](Self::rfft) along the last of `dims`, and [`fft`](Self::fft) along the others.
     /// Communicates as they do.
+    #[track_caller]
     pub fn rfftn(&self, dims: &[usize]) -> Result<Self> {
         let (last, others) = split_dims(dims)?;
         others.iter().try_fold(self.rfft(last)?, |x, &dim| x.fft(dim))
@@ -193,6 +199,7 @@ impl ShardTensor {
 
     /// The inverse of [`rfftn`](Self::rfftn), for a signal of `len` rows along the last of `dims`.
     /// Communicates as that does.
+    #[track_caller]
     pub fn irfftn(&self, len: usize, dims: &[usize]) -> Result<Self> {
         let (last, others) = split_dims(dims)?;
         others.iter().try_fold(self.clone(), |x, &dim| x.ifft(dim))?.irfft(len, last)

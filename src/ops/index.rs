@@ -3,8 +3,8 @@
 
 use candle_core::shape::Dim;
 
-use super::pointwise::{check_count, check_numbers};
-use super::rules::{Pick, Routed};
+use super::checks::{check_count, check_numbers};
+use super::rules::{Pick, Picks};
 use crate::dispatch::{Backward, Handler, Keep, Op, Outputs, call};
 use crate::error::{Result, ensure};
 use crate::local::rows::with_len;
@@ -39,21 +39,20 @@ fn picked_dims(
     Ok(picked)
 }
 
-/// The gradient of a table from that of its picks, along the handler's route if it saved one.
-fn add_back(op: &'static str, pick: Pick, dim: usize, backward: &Backward) -> Result<ShardTensor> {
-    match backward.saved::<Routed>() {
-        Some(routed) => routed.add(&backward.grad()?),
-        None => Routed::new(op, pick, backward.spec(0)?, dim, backward.input(1)?, None)?
-            .add(&backward.grad()?),
-    }
-}
-
-/// The gradient of added values from that of the table.
-fn take_back(op: &'static str, pick: Pick, dim: usize, backward: &Backward) -> Result<ShardTensor> {
-    match backward.saved::<Routed>() {
-        Some(routed) => routed.take(&backward.grad()?),
-        None => Routed::new(op, pick, backward.spec(0)?, dim, backward.input(1)?, None)?
-            .take(&backward.grad()?),
+/// Moves the output's gradient the other way, along the handler's route if it saved one.
+fn back(
+    op: &'static str,
+    pick: Pick,
+    dim: usize,
+    backward: &Backward,
+    reverse: fn(&Picks, &ShardTensor) -> Result<ShardTensor>,
+) -> Result<ShardTensor> {
+    match backward.saved::<Picks>() {
+        Some(picks) => reverse(picks, &backward.grad()?),
+        None => reverse(
+            &Picks::new(op, pick, backward.spec(0)?, dim, backward.input(1)?, None)?,
+            &backward.grad()?,
+        ),
     }
 }
 
@@ -76,7 +75,7 @@ macro_rules! routed_ops {
             }
 
             fn gradient(&self, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {
-                backward.each(|_| add_back($take, $pick, self.dim, backward))
+                backward.each(|_| back($take, $pick, self.dim, backward, Picks::add))
             }
 
             fn keep(&self) -> Keep {
@@ -104,7 +103,7 @@ macro_rules! routed_ops {
             }
 
             fn gradient(&self, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {
-                backward.each(|input| if input == 0 { backward.grad() } else { take_back($add, $pick, self.dim, backward) })
+                backward.each(|input| if input == 0 { backward.grad() } else { back($add, $pick, self.dim, backward, Picks::take) })
             }
 
             fn keep(&self) -> Keep {
@@ -133,13 +132,13 @@ routed_ops! {
 }
 
 fn take(op: &'static str, pick: Pick, dim: usize, inputs: &[&ShardTensor]) -> Result<Outputs> {
-    let routed = Routed::new(op, pick, inputs[0].spec(), dim, inputs[1], None)?;
+    let routed = Picks::new(op, pick, inputs[0].spec(), dim, inputs[1], None)?;
     Ok(Outputs::from(routed.take(inputs[0])?).save(routed))
 }
 
 fn add(op: &'static str, pick: Pick, dim: usize, inputs: &[&ShardTensor]) -> Result<Outputs> {
     let routed =
-        Routed::new(op, pick, inputs[0].spec(), dim, inputs[1], Some(inputs[2].sharding()))?;
+        Picks::new(op, pick, inputs[0].spec(), dim, inputs[1], Some(inputs[2].sharding()))?;
     Ok(Outputs::from(inputs[0].add(&routed.add(inputs[2])?)?).save(routed))
 }
 
@@ -147,18 +146,21 @@ impl ShardTensor {
     /// The rows along a dim at a vector of global indices. The result is sharded like the indices,
     /// or evenly if they are replicated and the dim is sharded. Communicates the rows that are on
     /// other ranks. An index out of range fails the job.
+    #[track_caller]
     pub fn index_select(&self, indices: &Self, dim: impl Dim) -> Result<Self> {
         call(IndexSelect { dim: self.dim_index(IndexSelect::NAME, dim)? }, &[self, indices])
     }
 
     /// Adds the rows of `source` along a dim at a vector of global indices. Communicates one sum
     /// for each row that is on another rank.
+    #[track_caller]
     pub fn index_add(&self, indices: &Self, source: &Self, dim: impl Dim) -> Result<Self> {
         call(IndexAdd { dim: self.dim_index(IndexAdd::NAME, dim)? }, &[self, indices, source])
     }
 
     /// For each element of `indices`, the element of `self` in its place but at that index along
     /// a dim. Communicates the elements that are on other ranks.
+    #[track_caller]
     pub fn gather(&self, indices: &Self, dim: impl Dim) -> Result<Self> {
         let (dim, mut table) = (self.dim_index(Gather::NAME, dim)?, self.clone());
         // As in candle, the indices may be shorter along the other dims.
@@ -172,11 +174,13 @@ impl ShardTensor {
 
     /// The reverse of [`gather`](Self::gather): adds each element of `source` at its index along a
     /// dim. Communicates one sum for each element that is on another rank.
+    #[track_caller]
     pub fn scatter_add(&self, indices: &Self, source: &Self, dim: impl Dim) -> Result<Self> {
         call(ScatterAdd { dim: self.dim_index(ScatterAdd::NAME, dim)? }, &[self, indices, source])
     }
 
     /// The rows of a table at ids of any shape. Communicates as [`index_select`](Self::index_select).
+    #[track_caller]
     pub fn embedding(&self, ids: &Self) -> Result<Self> {
         self.index_select(&ids.flatten_all()?, 0)?
             .reshape(ids.shape().clone().extend(&self.dims()[1..]))

@@ -2,7 +2,7 @@
 
 use candle_core::{Shape, Tensor};
 
-use super::pointwise::check_floats;
+use super::checks::check_floats;
 use super::rules::{Label, Linearity, Rule};
 use crate::dispatch::{Backward, Handler, Keep, Op, Outputs, call};
 use crate::error::{Error, Result, ensure};
@@ -193,6 +193,7 @@ impl ShardTensor {
     ///
     /// A sharded contracted dim gives a `Partial` result. Communicates if the shardings do not
     /// fit, and then moves the fewest bytes.
+    #[track_caller]
     pub fn matmul(&self, rhs: &Self) -> Result<Self> {
         let batch = |x: &Self| x.dims()[..x.rank().saturating_sub(2)].to_vec();
         let (a, b) = (self.dims(), rhs.dims());
@@ -205,15 +206,18 @@ impl ShardTensor {
     }
 
     /// [`matmul`](Self::matmul) where the leading dims broadcast.
+    #[track_caller]
     pub fn broadcast_matmul(&self, rhs: &Self) -> Result<Self> {
         call(Matmul, &[self, rhs])
     }
 
     /// `self` times the transpose of `weight`, plus `bias`. Communicates as [`matmul`](Self::matmul).
+    #[track_caller]
     pub fn linear(&self, weight: &Self, bias: Option<&Self>) -> Result<Self> {
         self.linear_then(weight, bias, false)
     }
 
+    #[track_caller]
     pub(crate) fn linear_then(
         &self,
         weight: &Self,

@@ -3,6 +3,7 @@
 
 mod attention;
 mod binary;
+pub(crate) mod checks;
 mod compare;
 mod cumsum;
 mod fft;
@@ -11,12 +12,13 @@ pub(crate) mod grid;
 mod index;
 mod matmul;
 mod norm;
+mod operand;
 mod operators;
 pub(crate) mod pointwise;
 mod reduce;
 mod reshape;
 pub(crate) mod rules;
-pub mod search;
+pub(crate) mod search;
 mod slice;
 mod softmax;
 mod unary;
@@ -26,17 +28,18 @@ pub use attention::Attention;
 pub use binary::*;
 pub use compare::{Cmp, WhereCond};
 pub use cumsum::Cumsum;
-pub use fft::Fft;
+
 pub use grid::{
     AvgPool, BatchNorm, Conv, GroupNorm, MaxPool, Pad, Roll, UpsampleLinear, UpsampleNearest,
 };
 pub use index::*;
 pub use matmul::{Linear, Matmul};
 pub use norm::LayerNorm;
-pub use pointwise::Operand;
+pub use operand::Operand;
 pub use reduce::{ArgExtreme, Extreme, Over, Sum};
 pub use reshape::Reshape;
 pub use slice::{Cat, Narrow};
 pub use softmax::Softmax;
 pub use unary::*;
-pub use view::{BroadcastAs, Permute};
+pub(crate) use view::BroadcastAs;
+pub use view::Permute;

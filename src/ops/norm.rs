@@ -1,13 +1,13 @@
 //! Layer norm and RMS norm over the last dim.
 
-use super::pointwise::check_floats;
+use super::checks::check_floats;
 use super::softmax::has_whole_rows;
 use crate::dispatch::{Backward, Handler, Keep, Op, Outputs, call};
 use crate::error::{Result, ensure};
 use crate::local::number::accumulator;
 use crate::local::rowwise::Norm;
 use crate::register;
-use crate::sharding::Along;
+
 use crate::tensor::{ShardTensor, Spec};
 
 /// Normalizes each row of its first input, multiplies by the second and adds the third.
@@ -63,12 +63,7 @@ impl Op for LayerNorm {
         if is_on_rows(x.spec()) {
             let [of_x, of_weight, of_bias] =
                 self.kernel().backward(&g.local, &x.local, &weight.replicated()?.local)?;
-            let terms = Spec::new(
-                weight.shape(),
-                x.dtype(),
-                x.mesh(),
-                x.sharding().map(|along| along.sharded().map(|_| Along::SUM)),
-            )?;
+            let terms = Spec::new(weight.shape(), x.dtype(), x.mesh(), x.sharding().terms())?;
             let shares = [(of_x, x.spec), (of_weight, terms.clone()), (of_bias, terms)];
             return shares
                 .into_iter()
@@ -117,12 +112,14 @@ register!(
 impl ShardTensor {
     /// Gives each row along the last dim mean 0 and variance 1, multiplies by `weight` and adds
     /// `bias`. If that dim is sharded, communicates two numbers for each row.
+    #[track_caller]
     pub fn layer_norm(&self, weight: &Self, bias: &Self, eps: f64) -> Result<Self> {
         call(LayerNorm { eps, center: true }, &[self, weight, bias])
     }
 
     /// Gives each row along the last dim a mean square of 1, and multiplies by `weight`. If that
     /// dim is sharded, communicates one number for each row.
+    #[track_caller]
     pub fn rms_norm(&self, weight: &Self, eps: f64) -> Result<Self> {
         call(LayerNorm { eps, center: false }, &[self, weight, &weight.zeros_like()?])
     }

@@ -3,7 +3,7 @@
 use std::borrow::Borrow;
 use std::ops::{Add, Div, Mul, Neg, Sub};
 
-use super::pointwise::Operand;
+use super::operand::Beside;
 use crate::error::Result;
 use crate::tensor::ShardTensor;
 
@@ -16,6 +16,7 @@ macro_rules! operators {
         impl<B: Borrow<ShardTensor>> $Trait<B> for $Tensor {
             type Output = Result<ShardTensor>;
 
+            #[track_caller]
             fn $method(self, rhs: B) -> Self::Output {
                 ShardTensor::$method(self.borrow(), rhs.borrow())
             }
@@ -24,6 +25,7 @@ macro_rules! operators {
         impl<B: Borrow<ShardTensor>> $Trait<Result<B>> for $Tensor {
             type Output = Result<ShardTensor>;
 
+            #[track_caller]
             fn $method(self, rhs: Result<B>) -> Self::Output {
                 ShardTensor::$method(self.borrow(), rhs?.borrow())
             }
@@ -32,6 +34,7 @@ macro_rules! operators {
         impl<B: Borrow<ShardTensor>> $Trait<$Tensor> for Result<B> {
             type Output = Result<ShardTensor>;
 
+            #[track_caller]
             fn $method(self, rhs: $Tensor) -> Self::Output {
                 ShardTensor::$method(self?.borrow(), rhs.borrow())
             }
@@ -40,6 +43,7 @@ macro_rules! operators {
         impl $Trait<f64> for $Tensor {
             type Output = Result<ShardTensor>;
 
+            #[track_caller]
             fn $method(self, $number: f64) -> Self::Output {
                 let $x: &ShardTensor = self.borrow();
                 $number_right
@@ -49,6 +53,7 @@ macro_rules! operators {
         impl $Trait<$Tensor> for f64 {
             type Output = Result<ShardTensor>;
 
+            #[track_caller]
             fn $method(self, rhs: $Tensor) -> Self::Output {
                 let ($x, $number): (&ShardTensor, f64) = (rhs.borrow(), self);
                 $number_left
@@ -70,6 +75,7 @@ operators! {
 impl Neg for &ShardTensor {
     type Output = Result<ShardTensor>;
 
+    #[track_caller]
     fn neg(self) -> Self::Output {
         ShardTensor::neg(self)
     }

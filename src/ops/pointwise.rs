@@ -1,10 +1,9 @@
 //! What all ops share that work element by element.
 
-use candle_core::{DType, Device, Shape, Tensor, WithDType};
+use candle_core::{DType, Shape, Tensor};
 
 use super::rules::{Linearity, Rule};
-use crate::error::{Error, Result, ensure};
-use crate::local::unary::convert;
+use crate::error::Result;
 use crate::tensor::{ShardTensor, Spec, refused};
 
 /// Runs `kernel` on the inputs' shares, once they are aligned and broadcast to one shape.
@@ -37,66 +36,4 @@ pub(super) fn broadcast_shape(op: &'static str, specs: &[&Spec]) -> Result<Shape
         shape.broadcast_shape_binary_op(spec.shape(), op).map_err(|error| refused(op, error))
     };
     specs.iter().try_fold(Shape::from(()), merge)
-}
-
-/// Checks the number of inputs, which users who call an op by its type choose themselves.
-pub(crate) fn check_count(op: &'static str, inputs: &[&Spec], count: usize) -> Result<()> {
-    ensure!(inputs.len() == count, op, "takes {count} inputs, but got {}", inputs.len());
-    Ok(())
-}
-
-/// Checks that there are so many inputs, all of one dtype that has arithmetic.
-pub(crate) fn check_numbers(op: &'static str, inputs: &[&Spec], count: usize) -> Result<()> {
-    check_count(op, inputs, count)?;
-    let dtype = inputs[0].dtype();
-    ensure!(
-        dtype.is_int() || dtype.size_in_bytes() > 1,
-        op,
-        "there is no arithmetic on {dtype:?}; convert it with `to_dtype`"
-    );
-    for other in &inputs[1..] {
-        ensure!(
-            other.dtype() == dtype,
-            op,
-            "the dtypes {dtype:?} and {:?} differ; convert one with `to_dtype`",
-            other.dtype()
-        );
-    }
-    Ok(())
-}
-
-/// Checks that there are so many inputs, all of one float dtype.
-pub(crate) fn check_floats(op: &'static str, inputs: &[&Spec], count: usize) -> Result<()> {
-    check_numbers(op, inputs, count)?;
-    ensure!(inputs[0].dtype().is_float(), op, "needs floats, but got {:?}", inputs[0].dtype());
-    Ok(())
-}
-
-/// A tensor of the same shape, or a number, as the other side of a comparison, `minimum`,
-/// `maximum` or `clamp`.
-pub trait Operand {
-    /// As a tensor that broadcasts to `like`.
-    #[doc(hidden)]
-    fn beside(self, op: &'static str, like: &ShardTensor) -> Result<ShardTensor>;
-}
-
-impl Operand for &ShardTensor {
-    fn beside(self, op: &'static str, like: &ShardTensor) -> Result<ShardTensor> {
-        if self.dims() != like.dims() {
-            let reason = format!(
-                "the shapes {:?} and {:?} differ; `broadcast_{op}` broadcasts them",
-                like.dims(),
-                self.dims()
-            );
-            return Err(Error::invalid(op, reason));
-        }
-        Ok(self.clone())
-    }
-}
-
-impl<T: WithDType> Operand for T {
-    fn beside(self, _: &'static str, like: &ShardTensor) -> Result<ShardTensor> {
-        let scalar = convert(&Tensor::new(self, &Device::Cpu)?, like.dtype())?;
-        ShardTensor::from_full(&scalar, like.mesh(), like.mesh().replicated())
-    }
 }

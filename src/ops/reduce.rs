@@ -6,7 +6,8 @@
 use candle_core::shape::{Dim, Dims};
 use candle_core::{DType, Shape};
 
-use super::pointwise::{Operand, check_floats, check_numbers};
+use super::checks::{check_floats, check_numbers};
+use super::operand::Beside;
 use super::rules::{Linearity, Rule};
 use crate::dispatch::{Backward, Handler, Keep, Op, Outputs, call};
 use crate::error::{Result, ensure};
@@ -229,26 +230,32 @@ register!(Handler::<ArgExtreme>::new("reduction", |ArgExtreme { of }, inputs| {
 }));
 
 macro_rules! reductions {
-    ($(#[$doc:meta] $method:ident $keepdim:ident $all:tt ($Dims:ident, $over:ident) = $run:expr;)+) => {
+    ($(#[$doc:meta] $method:ident $keepdim:ident $all:tt ($Dims:ident, $new:ident) = |$x:ident, $over:ident| $run:expr;)+) => {
         impl ShardTensor {$(
             #[$doc]
+            #[track_caller]
             pub fn $method(&self, dims: impl $Dims) -> Result<Self> {
-                $run(self, Over::$over(stringify!($method), self, dims, false)?)
+                let ($x, $over) = (self, Over::$new(stringify!($method), self, dims, false)?);
+                $run
             }
 
             #[doc = concat!("[`", stringify!($method), "`](Self::", stringify!($method), "), with the dims kept at length 1.")]
+            #[track_caller]
             pub fn $keepdim(&self, dims: impl $Dims) -> Result<Self> {
-                $run(self, Over::$over(stringify!($method), self, dims, true)?)
+                let ($x, $over) = (self, Over::$new(stringify!($method), self, dims, true)?);
+                $run
             }
 
-            reductions!(@ $method $all $run);
+            reductions!(@ $method $all |$x, $over| $run);
         )+}
     };
-    (@ $method:ident [] $run:expr) => {};
-    (@ $method:ident [$all:ident] $run:expr) => {
+    (@ $method:ident [] |$x:ident, $over:ident| $run:expr) => {};
+    (@ $method:ident [$all:ident] |$x:ident, $over:ident| $run:expr) => {
         #[doc = concat!("The [`", stringify!($method), "`](Self::", stringify!($method), ") of all elements, replicated. Communicates.")]
+        #[track_caller]
         pub fn $all(&self) -> Result<Self> {
-            $run(self, Over::all(self))
+            let ($x, $over) = (self, Over::all(self));
+            $run
         }
     };
 }
@@ -259,7 +266,7 @@ reductions! {
     /// The mean along dims. Communicates only if the result is a scalar.
     mean mean_keepdim [mean_all] (Dims, new) = |x, over| call(Sum { over, mean: true }, &[x]);
     /// The unbiased variance along dims. Communicates if one of them is sharded.
-    var var_keepdim [var_all] (Dims, new) = variance;
+    var var_keepdim [var_all] (Dims, new) = |x, over| variance(x, over);
     /// The minimum along dims. Communicates if the result is a scalar, or the tensor `Partial`.
     min min_keepdim [min_all] (Dims, new) = |x, over| call(Extreme { over, op: ReduceOp::Min }, &[x]);
     /// The maximum along dims. Communicates if the result is a scalar, or the tensor `Partial`.
@@ -271,6 +278,7 @@ reductions! {
 }
 
 /// In two passes, which stay accurate far from zero.
+#[track_caller]
 fn variance(x: &ShardTensor, over: Over) -> Result<ShardTensor> {
     let (dtype, count) = (x.dtype(), over.count(x.dims()) as f64);
     let x = x.reduced()?.to_dtype(accumulator(dtype))?;
@@ -280,6 +288,7 @@ fn variance(x: &ShardTensor, over: Over) -> Result<ShardTensor> {
 
 impl ShardTensor {
     /// `log(sum(exp(x)))` along dims, without overflow. Communicates if one of them is sharded.
+    #[track_caller]
     pub fn log_sum_exp(&self, dims: impl Dims) -> Result<Self> {
         let over = Over::new("log_sum_exp", self, dims, false)?;
         let x = self.reduced()?.to_dtype(accumulator(self.dtype()))?;
@@ -289,6 +298,7 @@ impl ShardTensor {
     }
 
     /// The square root of the sum of all squares, replicated. Communicates.
+    #[track_caller]
     pub fn norm(&self) -> Result<Self> {
         self.to_dtype(accumulator(self.dtype()))?.sqr()?.sum_all()?.sqrt()?.to_dtype(self.dtype())
     }

@@ -8,7 +8,7 @@ use std::ops::Range;
 use candle_core::Shape;
 use candle_core::shape::{Dim, ShapeWithOneHole};
 
-use super::pointwise::check_count;
+use super::checks::check_count;
 use crate::dispatch::{Backward, Handler, Keep, Op, Outputs, call};
 use crate::error::{Error, Result, ensure};
 use crate::local::rows::reshape;
@@ -147,6 +147,7 @@ impl ShardTensor {
     /// Merging a sharded dim with those after it, or splitting it where its shares end, moves
     /// nothing. Otherwise it communicates, and the result is still sharded if it has a dim for
     /// each mesh axis.
+    #[track_caller]
     pub fn reshape(&self, shape: impl ShapeWithOneHole) -> Result<Self> {
         let unfit = |error| {
             Error::invalid(
@@ -159,6 +160,7 @@ impl ShardTensor {
     }
 
     /// Merges the dims from `start` to `end`, both included. Communicates as [`reshape`](Self::reshape).
+    #[track_caller]
     pub fn flatten(&self, start: impl Dim, end: impl Dim) -> Result<Self> {
         if self.rank() == 0 {
             return self.reshape(1);
@@ -172,21 +174,25 @@ impl ShardTensor {
     }
 
     /// Merges the dims up to `end`. Communicates as [`reshape`](Self::reshape).
+    #[track_caller]
     pub fn flatten_to(&self, end: impl Dim) -> Result<Self> {
         self.flatten(0, end)
     }
 
     /// Merges the dims from `start` on. Communicates as [`reshape`](Self::reshape).
+    #[track_caller]
     pub fn flatten_from(&self, start: impl Dim) -> Result<Self> {
         self.flatten(start, self.rank().saturating_sub(1))
     }
 
     /// Merges all dims. Communicates as [`reshape`](Self::reshape).
+    #[track_caller]
     pub fn flatten_all(&self) -> Result<Self> {
         self.reshape(self.elem_count())
     }
 
     /// Drops a dim if its length is 1. Communicates only if that dim is sharded.
+    #[track_caller]
     pub fn squeeze(&self, dim: impl Dim) -> Result<Self> {
         let (dim, mut dims) = (self.dim_index("squeeze", dim)?, self.dims().to_vec());
         if dims[dim] == 1 {
@@ -196,6 +202,7 @@ impl ShardTensor {
     }
 
     /// Inserts a dim of length 1. Does not communicate.
+    #[track_caller]
     pub fn unsqueeze(&self, dim: impl Dim) -> Result<Self> {
         let dim = dim
             .to_index_plus_one(self.shape(), "unsqueeze")

@@ -2,7 +2,7 @@
 
 use candle_core::shape::Dim;
 
-use super::pointwise::check_count;
+use super::checks::check_count;
 use super::rules::{Linearity, Rule};
 use crate::dispatch::{Backward, Handler, Keep, Op, Outputs, call};
 use crate::error::{Result, ensure};
@@ -166,12 +166,14 @@ register!(Handler::new("join", cat));
 impl ShardTensor {
     /// `len` rows along a dim, from `start` on. The rows stay on their ranks, so the result may be
     /// uneven. Communicates only if the dim is scattered.
+    #[track_caller]
     pub fn narrow(&self, dim: impl Dim, start: usize, len: usize) -> Result<Self> {
         call(Narrow { dim: self.dim_index(Narrow::NAME, dim)?, start, len }, &[self])
     }
 
     /// Cuts a dim into so many nearly equal runs, or fewer if it has fewer rows. Communicates as
     /// [`narrow`](Self::narrow).
+    #[track_caller]
     pub fn chunk(&self, chunks: usize, dim: impl Dim) -> Result<Vec<Self>> {
         ensure!(chunks > 0, "chunk", "the number of chunks must be above zero");
         let dim = self.dim_index("chunk", dim)?;
@@ -181,17 +183,20 @@ impl ShardTensor {
     }
 
     /// The slice at an index of dim 0. Communicates if that dim is sharded.
+    #[track_caller]
     pub fn get(&self, index: usize) -> Result<Self> {
         if self.rank() == 0 { Ok(self.clone()) } else { self.get_on_dim(0, index) }
     }
 
     /// The slice at an index of a dim. Communicates if that dim is sharded.
+    #[track_caller]
     pub fn get_on_dim(&self, dim: impl Dim, index: usize) -> Result<Self> {
         let dim = self.dim_index("get_on_dim", dim)?;
         self.narrow(dim, index, 1)?.squeeze(dim)
     }
 
     /// Joins tensors along a dim. Communicates if that dim is sharded, or the shardings differ.
+    #[track_caller]
     pub fn cat(tensors: &[impl AsRef<Self>], dim: impl Dim) -> Result<Self> {
         let tensors: Vec<&Self> = tensors.iter().map(AsRef::as_ref).collect();
         ensure!(!tensors.is_empty(), Cat::NAME, "there are no tensors to join");
@@ -199,6 +204,7 @@ impl ShardTensor {
     }
 
     /// Joins tensors of one shape along a new dim. Communicates if the shardings differ.
+    #[track_caller]
     pub fn stack(tensors: &[impl AsRef<Self>], dim: impl Dim) -> Result<Self> {
         ensure!(!tensors.is_empty(), "stack", "there are no tensors to join");
         let dim = dim

@@ -2,7 +2,7 @@
 
 use candle_core::shape::Dim;
 
-use super::pointwise::check_floats;
+use super::checks::check_floats;
 use crate::dispatch::{Backward, Handler, Keep, Op, Outputs, call};
 use crate::error::Result;
 use crate::local::number::accumulator;
@@ -81,11 +81,13 @@ register!(
 
 impl ShardTensor {
     /// The softmax along a dim. If the dim is sharded, communicates two numbers for each row.
+    #[track_caller]
     pub fn softmax(&self, dim: impl Dim) -> Result<Self> {
         call(Softmax { dim: self.dim_index("softmax", dim)?, log: false }, &[self])
     }
 
     /// The logarithm of the [`softmax`](Self::softmax), without its underflow.
+    #[track_caller]
     pub fn log_softmax(&self, dim: impl Dim) -> Result<Self> {
         call(Softmax { dim: self.dim_index("log_softmax", dim)?, log: true }, &[self])
     }

@@ -2,7 +2,8 @@
 
 use candle_core::DType;
 
-use super::pointwise::{check_count, check_floats, check_numbers, pointwise};
+use super::checks::{check_count, check_floats, check_numbers};
+use super::pointwise::pointwise;
 use super::rules::Linearity;
 use crate::dispatch::{Backward, Handler, Keep, Op, Outputs, call};
 use crate::error::Result;
@@ -47,6 +48,7 @@ macro_rules! unary_ops {
         impl ShardTensor {
             $(#[$doc])+
             /// Communicates only to reduce a `Partial` tensor.
+            #[track_caller]
             pub fn $method(&self, $($attribute: f64),*) -> Result<Self> {
                 call($Op { $($attribute),* }, &[self])
             }
@@ -185,6 +187,7 @@ register!(Handler::<ToDtype>::new("pointwise", |op, inputs| {
 
 impl ShardTensor {
     /// Converts to another dtype. Communicates only to reduce a `Partial` tensor.
+    #[track_caller]
     pub fn to_dtype(&self, dtype: DType) -> Result<Self> {
         if dtype == self.dtype() { Ok(self.clone()) } else { call(ToDtype { dtype }, &[self]) }
     }

@@ -3,7 +3,7 @@
 use candle_core::Shape;
 use candle_core::shape::{Dim, Dims};
 
-use super::pointwise::check_count;
+use super::checks::check_count;
 use super::rules::Rule;
 use crate::dispatch::{Backward, Handler, Keep, Op, Outputs, call};
 use crate::error::{Result, ensure};
@@ -113,6 +113,7 @@ register!(Handler::new("view", broadcast));
 
 impl ShardTensor {
     /// Reorders the dims. Does not communicate.
+    #[track_caller]
     pub fn permute(&self, dims: impl Dims) -> Result<Self> {
         let dims = dims
             .to_indexes(self.shape(), Permute::NAME)
@@ -121,6 +122,7 @@ impl ShardTensor {
     }
 
     /// Swaps two dims. Does not communicate.
+    #[track_caller]
     pub fn transpose(&self, a: impl Dim, b: impl Dim) -> Result<Self> {
         let mut dims: Vec<usize> = (0..self.rank()).collect();
         dims.swap(self.dim_index("transpose", a)?, self.dim_index("transpose", b)?);
@@ -128,6 +130,7 @@ impl ShardTensor {
     }
 
     /// Swaps the last two dims. Does not communicate.
+    #[track_caller]
     pub fn t(&self) -> Result<Self> {
         ensure!(self.rank() >= 2, "t", "shape {:?} has fewer than two dims", self.dims());
         self.transpose(self.rank() - 2, self.rank() - 1)
@@ -135,16 +138,19 @@ impl ShardTensor {
 
     /// Repeats along new leading dims and dims of length 1, without copying. Communicates only if
     /// such a dim is sharded.
+    #[track_caller]
     pub fn broadcast_as(&self, shape: impl Into<Shape>) -> Result<Self> {
         call(BroadcastAs { shape: shape.into(), sharding: None }, &[self])
     }
 
     /// The same as [`broadcast_as`](Self::broadcast_as).
+    #[track_caller]
     pub fn expand(&self, shape: impl Into<Shape>) -> Result<Self> {
         self.broadcast_as(shape)
     }
 
     /// Repeats along new leading dims, without copying. Does not communicate.
+    #[track_caller]
     pub fn broadcast_left(&self, left: impl Into<Shape>) -> Result<Self> {
         self.broadcast_as(left.into().extend(self.dims()))
     }

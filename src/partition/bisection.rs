@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use candle_core::{DType, Device, Tensor, WithDType};
 
-use super::owners::{by_owner, by_rows};
+use super::owners::{by_owner, shard_rows};
 use crate::comm::{Communicator, Scope};
 use crate::error::{Result, ensure};
 use crate::fingerprint::fingerprint;
@@ -39,13 +39,15 @@ const BINS: Range<usize> = 16..256;
 /// })?;
 /// # Ok::<(), shardtensor::Error>(())
 /// ```
+#[track_caller]
 pub fn bisect(points: &ShardTensor) -> Result<Split> {
     let ranks = points.mesh().shape()[points.sharding().axis_of(0).unwrap_or_default()];
-    by_owner(&bisection_owners(points, ranks)?)
+    by_owner(&bisect_owners(points, ranks)?)
 }
 
 /// Each row's part among any number, as [`bisect`] finds it. Communicates.
-pub fn bisection_owners(points: &ShardTensor, count: usize) -> Result<ShardTensor> {
+#[track_caller]
+pub fn bisect_owners(points: &ShardTensor, count: usize) -> Result<ShardTensor> {
     const OP: &str = "bisect";
     let dims = points.dims();
     ensure!(
@@ -54,7 +56,7 @@ pub fn bisection_owners(points: &ShardTensor, count: usize) -> Result<ShardTenso
         "points must have the shape [rows, coordinates], not {dims:?}"
     );
     ensure!(count > 0, OP, "there must be a part");
-    let (points, comm) = by_rows(points)?;
+    let (points, comm) = shard_rows(points)?;
     let (_scope, ids) = (Scope::enter(OP, points.lineage), points.spec().global_ids(0));
     let parts = parts(&comm, &points.local, &Ids::List(id_tensor(&ids, &Device::Cpu)?), count)?;
     let mut owners = vec![usize::MAX; ids.len()];

@@ -2,7 +2,7 @@
 
 use candle_core::{DType, Device};
 
-use super::owners::{by_rows, deal};
+use super::owners::{deal, shard_rows};
 use crate::comm::Scope;
 use crate::error::{Result, ensure};
 use crate::fingerprint::fingerprint;
@@ -34,6 +34,7 @@ impl Bounds {
 
 /// The split in which rank `i` owns the rows of `[points, dim]` coordinates that lie in `boxes[i]`.
 /// Where boxes overlap the last wins, and a point in none is an error. Communicates.
+#[track_caller]
 pub fn boxes(points: &ShardTensor, boxes: &[Bounds]) -> Result<Split> {
     const OP: &str = "boxes";
     let dim = points.dims().get(1).copied().unwrap_or(0);
@@ -50,7 +51,7 @@ pub fn boxes(points: &ShardTensor, boxes: &[Bounds]) -> Result<Split> {
             "box {index} is {bounds:?}, but points have {dim} coordinates"
         );
     }
-    let (points, comm) = by_rows(points)?;
+    let (points, comm) = shard_rows(points)?;
     ensure!(
         boxes.len() == comm.size(),
         OP,

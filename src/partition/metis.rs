@@ -15,12 +15,14 @@ const OP: &str = "metis";
 /// The split of a graph's nodes that METIS finds for the fewest halo rows. Communicates.
 ///
 /// **The first rank needs the whole graph in its memory.** [`bisect`](super::bisect) does not.
+#[track_caller]
 pub fn metis(sources: &ShardTensor, destinations: &ShardTensor, nodes: usize) -> Result<Split> {
     let ranks = sources.mesh().shape()[sources.sharding().axis_of(0).unwrap_or_default()];
     by_owner(&metis_owners(sources, destinations, nodes, ranks)?)
 }
 
 /// Each node's part among any number, as [`metis`] finds it. Communicates.
+#[track_caller]
 pub fn metis_owners(
     sources: &ShardTensor,
     destinations: &ShardTensor,

@@ -11,11 +11,11 @@ mod owners;
 mod quality;
 mod ranges;
 
-pub use bisection::{bisect, bisection_owners};
+pub use bisection::{bisect, bisect_owners};
 pub use boxes::{Bounds, boxes};
 #[cfg(feature = "metis")]
 pub use metis::{metis, metis_owners};
 pub use owners::by_owner;
-pub(crate) use owners::{by_rows, check_edges};
+pub(crate) use owners::{check_edges, shard_rows};
 pub use quality::{Quality, quality};
 pub use ranges::{boundaries, ranges};

@@ -8,6 +8,7 @@ use crate::tensor::{ShardTensor, exchange_ids};
 
 /// The split in which row `i` belongs to rank `owners[i]` of the mesh axis. Each rank's ids ascend.
 /// Communicates.
+#[track_caller]
 pub fn by_owner(owners: &ShardTensor) -> Result<Split> {
     const OP: &str = "by_owner";
     ensure!(
@@ -15,7 +16,7 @@ pub fn by_owner(owners: &ShardTensor) -> Result<Split> {
         OP,
         "owners must be a vector of integers, not {owners}"
     );
-    let (owners, comm) = by_rows(owners)?;
+    let (owners, comm) = shard_rows(owners)?;
     let _scope = Scope::enter(OP, owners.lineage);
     let rows: Vec<_> =
         owners.spec.global_ids(0).into_iter().zip(tensor_ids(&owners.local)?).collect();
@@ -49,7 +50,7 @@ pub(super) fn deal(
 }
 
 /// A tensor off the tape, with its rows sharded and nothing else, and the ranks that share them.
-pub(crate) fn by_rows(tensor: &ShardTensor) -> Result<(ShardTensor, Communicator)> {
+pub(crate) fn shard_rows(tensor: &ShardTensor) -> Result<(ShardTensor, Communicator)> {
     let (mesh, axis) = (tensor.mesh(), tensor.sharding().axis_of(0).unwrap_or_default());
     let rows = tensor
         .detach()
@@ -73,7 +74,7 @@ pub(crate) fn check_edges(
         op,
         "edges must be two integer vectors of one length on one mesh, not {sources} and {destinations}"
     );
-    let (sources, comm) = by_rows(sources)?;
+    let (sources, comm) = shard_rows(sources)?;
     let ends = [sources.clone(), destinations.detach().redistribute(sources.sharding())?];
     let (ids, mut strays) = (sources.spec.global_ids(0), Vec::new());
     for ((end, count), name) in ends.iter().zip(counts).zip(["source", "destination"]) {

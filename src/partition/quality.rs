@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::owners::{by_rows, check_edges};
+use super::owners::{check_edges, shard_rows};
 use crate::error::{Result, ensure};
 use crate::local::rows::tensor_ids;
 use crate::tensor::{Route, ShardTensor, exchange_ids};
@@ -20,6 +20,7 @@ pub struct Quality {
 }
 
 /// Measures the partition of a graph's nodes into `parts` by their `owners`. Communicates.
+#[track_caller]
 pub fn quality(
     sources: &ShardTensor,
     destinations: &ShardTensor,
@@ -31,7 +32,7 @@ pub fn quality(
     let fits = owners.rank() == 1 && owners.dtype().is_int() && owners.mesh() == sources.mesh();
     ensure!(fits, OP, "owners must be a vector of integers on the edges' mesh, not {owners}");
     let (ends, comm) = check_edges(OP, [sources, destinations], [nodes; 2])?;
-    let owners = by_rows(owners)?.0.redistribute(&ends[0].placements())?;
+    let owners = shard_rows(owners)?.0.redistribute(&ends[0].placements())?;
     let (from, to) = (tensor_ids(&ends[0].local)?, tensor_ids(&ends[1].local)?);
     let parts_of = |nodes: &[usize]| {
         tensor_ids(&Route::to_rows_of(owners.spec(), 0, nodes)?.forward(&owners, 0)?)

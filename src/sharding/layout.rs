@@ -61,7 +61,7 @@ impl Along {
 
 impl Sharding {
     /// `Replicate` on each of so many mesh axes.
-    pub fn replicated(axes: usize) -> Self {
+    pub(crate) fn replicated(axes: usize) -> Self {
         Self::from_axes((0..axes).map(|_| Along::REPLICATE))
     }
 
@@ -98,6 +98,21 @@ impl Sharding {
     /// Whether a reduction is pending on any axis.
     pub fn is_partial(&self) -> bool {
         self.axes.iter().any(|along| along.partial().is_some())
+    }
+
+    /// The mesh axis that shards a tensor dim, and its split.
+    pub(crate) fn sharded(&self, dim: usize) -> Option<(usize, &Split)> {
+        self.axis_of(dim).zip(self.split_of(dim))
+    }
+
+    /// The same with ranges in place of scattered splits.
+    pub(crate) fn in_ranges(&self) -> Self {
+        self.map(|along| along.sharded().map(|(dim, split)| Along::shard(dim, split.as_ranges())))
+    }
+
+    /// The sharding of a sum over all sharded dims.
+    pub(crate) fn terms(&self) -> Self {
+        self.map(|along| along.sharded().map(|_| Along::SUM))
     }
 
     pub(crate) fn is_sharded(&self) -> bool {

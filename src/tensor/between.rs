@@ -55,6 +55,7 @@ impl ShardTensor {
     /// })?;
     /// # Ok::<(), shardtensor::Error>(())
     /// ```
+    #[track_caller]
     pub fn send_to(&self, mesh: &Mesh, sharding: impl Into<Sharding>) -> Result<Self> {
         const OP: &str = "send_to";
         let (home, comm) = (self.mesh(), self.mesh().comm()?);
@@ -70,7 +71,7 @@ impl ShardTensor {
         let _scope = Scope::enter(OP, lineage);
         check_agreement(home)?;
         let link = fingerprint((lineage, comm.id(), comm.serial(OP)?));
-        let from = Side { mesh: home.clone(), sharding: in_ranges(self.sharding()) };
+        let from = Side { mesh: home.clone(), sharding: self.sharding().reduced().in_ranges() };
         let to = Side { mesh: mesh.clone(), sharding: target.reduced() };
         let label = Label {
             dims: self.dims().to_vec(),
@@ -94,12 +95,8 @@ impl ShardTensor {
         if tracked {
             let rule = move |weights: Vec<Option<Self>>, _: &[bool]| {
                 const OP: &str = "the backward of send_to";
-                let gradient = Self::arrive(OP, &crossing.reversed(), !link)?;
-                weights[0]
-                    .as_ref()
-                    .map(|weight| gradient.weighted(weight))
-                    .transpose()
-                    .map(|g| vec![g])
+                weights.iter().flatten().try_for_each(|weight| check_unscaled(OP, weight))?;
+                Ok(vec![Some(Self::arrive(OP, &crossing.reversed(), !link)?)])
             };
             tape::record(OP, &[self], &mut token, Box::new(rule));
         }
@@ -112,6 +109,7 @@ impl ShardTensor {
     ///
     /// The shape, dtype and sharding come with the data. If the tensor was on the tape, so is the
     /// result, and a `backward` that reaches it sends its gradient back without waiting.
+    #[track_caller]
     pub fn recv_from(from: &Mesh, mesh: &Mesh) -> Result<Self> {
         const OP: &str = "recv_from";
         check_worlds(OP, from, mesh)?;
@@ -166,16 +164,18 @@ impl ShardTensor {
         let share = share.inspect_err(|error| mesh.world().comm().endpoint().poison(error))?;
         Ok(Self::from_share(share, spec)?.with_lineage(link))
     }
+}
 
-    /// The tensor times the gradient of its token, which is nearly always 1.
-    fn weighted(mut self, weight: &Self) -> Result<Self> {
-        let weight: Tensor = widen(&weight.reduced()?.local.to_device(&Device::Cpu)?)?;
-        let weight = weight.to_dtype(DType::F64)?.to_scalar::<f64>()?;
-        if weight != 1. && self.local.elem_count() > 0 {
-            self.local = self.local.affine(weight, 0.)?;
-        }
-        Ok(self)
-    }
+/// A factor on a token would reach this stage alone, or twice if the loss comes back here.
+fn check_unscaled(op: &'static str, weight: &ShardTensor) -> Result<()> {
+    let weight: Tensor = widen(&weight.reduced()?.local.to_device(&Device::Cpu)?)?;
+    let weight = weight.to_dtype(DType::F64)?.to_scalar::<f64>()?;
+    ensure!(
+        weight == 1.,
+        op,
+        "the token counts {weight} times in the loss; scale the loss, and then add the token once"
+    );
+    Ok(())
 }
 
 fn check_worlds(op: &'static str, from: &Mesh, to: &Mesh) -> Result<()> {
@@ -195,13 +195,6 @@ fn check_agreement(mesh: &Mesh) -> Result<()> {
 /// The link on which labels go, in order, from one mesh to another.
 fn label_link(from: &Mesh, to: &Mesh) -> u64 {
     fingerprint((from.id(), to.id()))
-}
-
-/// The nearest sharding without terms or lists.
-fn in_ranges(sharding: &Sharding) -> Sharding {
-    let ranges =
-        |along: &Along| along.sharded().map(|(dim, split)| Along::shard(dim, split.as_ranges()));
-    sharding.reduced().map(ranges)
 }
 
 fn axes(sharding: &Sharding) -> Axes {

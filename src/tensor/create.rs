@@ -36,6 +36,7 @@ impl ShardTensor {
     /// })?;
     /// # Ok::<(), shardtensor::Error>(())
     /// ```
+    #[track_caller]
     pub fn from_local(local: Tensor, mesh: &Mesh, sharding: impl Into<Sharding>) -> Result<Self> {
         const OP: &str = "from_local";
         let (comm, mut sharding) = (mesh.comm()?, sharding.into());
@@ -87,6 +88,7 @@ impl ShardTensor {
 
     /// Keeps this rank's share of a tensor that every rank has whole. Does not communicate; if
     /// the ranks' tensors differ, the first collective on the result fails.
+    #[track_caller]
     pub fn from_full(full: &Tensor, mesh: &Mesh, sharding: impl Into<Sharding>) -> Result<Self> {
         const OP: &str = "from_full";
         let target = Spec::resolve(OP, full.shape().clone(), full.dtype(), mesh, sharding.into())?;
@@ -105,6 +107,7 @@ impl ShardTensor {
     /// Spreads a tensor that one rank of the mesh has. The others pass `None`. Communicates.
     ///
     /// `root` counts within the mesh.
+    #[track_caller]
     pub fn from_root(
         full: Option<&Tensor>,
         root: usize,

@@ -27,6 +27,7 @@ impl Split {
     /// })?;
     /// # Ok::<(), shardtensor::Error>(())
     /// ```
+    #[track_caller]
     pub fn scattered(comm: &Communicator, ids: Vec<usize>) -> Result<Self> {
         const OP: &str = "scattered";
         let _scope = Scope::enter(OP, 0);

@@ -26,6 +26,7 @@ impl ShardTensor {
 
     /// The whole tensor on every rank, off the tape. Communicates, even if it is replicated: that
     /// is when replicas that differ are caught.
+    #[track_caller]
     pub fn full_tensor(&self) -> Result<Tensor> {
         const OP: &str = "full_tensor";
         let _scope = Scope::enter(OP, self.lineage);

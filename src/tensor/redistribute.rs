@@ -30,6 +30,7 @@ impl ShardTensor {
     /// })?;
     /// # Ok::<(), shardtensor::Error>(())
     /// ```
+    #[track_caller]
     pub fn redistribute(&self, sharding: impl Into<Sharding>) -> Result<Self> {
         self.move_on_tape(
             OP,
@@ -38,6 +39,7 @@ impl ShardTensor {
     }
 
     /// The same tensor with every sharded dim in even ranges. Communicates unless it is so.
+    #[track_caller]
     pub fn rebalance(&self) -> Result<Self> {
         let even = self.spec.with_sharding("rebalance", Sharding::from(&self.placements()))?;
         self.move_on_tape("rebalance", &even)
@@ -47,6 +49,7 @@ impl ShardTensor {
     /// Communicates, and stays on the tape.
     ///
     /// `root` counts within the mesh. The result is on the flattened mesh; a scalar is replicated.
+    #[track_caller]
     pub fn to_root(&self, root: usize) -> Result<Self> {
         ensure!(root < self.mesh().size(), "to_root", "{:?} has no rank {root}", self.mesh());
         match self.rank() {
@@ -56,6 +59,7 @@ impl ShardTensor {
     }
 
     /// The same tensor with no reduction pending.
+    #[track_caller]
     pub(crate) fn reduced(&self) -> Result<Self> {
         match self.sharding().is_partial() {
             true => self.redistribute(self.sharding().reduced()),
@@ -78,6 +82,7 @@ impl ShardTensor {
         }
     }
 
+    #[track_caller]
     fn move_on_tape(&self, op: &'static str, target: &Spec) -> Result<Self> {
         if self.spec == *target {
             return Ok(self.clone());
@@ -93,6 +98,7 @@ impl ShardTensor {
     }
 
     /// The same value under any spec on the same ranks, off the tape.
+    #[track_caller]
     pub(crate) fn moved(&self, target: &Spec) -> Result<Self> {
         if self.spec == *target {
             return Ok(self.detach());

@@ -49,8 +49,9 @@ pub struct Route {
 impl Route {
     /// The route to the rows with these global ids, along a sharded dim of tensors like `spec`.
     /// Each rank lists its own, in any order and with any repeats.
+    #[track_caller]
     pub fn to_rows_of(spec: &Spec, dim: usize, wanted: &[usize]) -> Result<Self> {
-        let sharded = spec.sharding().axis_of(dim).zip(spec.sharding().split_of(dim));
+        let sharded = spec.sharding().sharded(dim);
         let (axis, split) = sharded
             .ok_or_else(|| Error::invalid(OP, format!("dim {dim} of {spec:?} is not sharded")))?;
         Self::new(spec.mesh().axis_comm(axis)?, split, wanted)
@@ -112,7 +113,7 @@ impl Route {
         Ok(Self {
             comm: comm.clone(),
             split: split.clone(),
-            serial: comm.serial(OP)?,
+            serial: fingerprint((split, (0..comm.size()).map(runs).collect::<Vec<_>>())),
             sends: (0..comm.size()).map(send).collect::<Result<_>>()?,
             places: Rows::Range(0..arrivals.len()),
             arrivals,
@@ -120,6 +121,7 @@ impl Route {
     }
 
     /// The rows that this rank wanted, of a tensor whose `dim` is split as the route's was.
+    #[track_caller]
     pub fn forward(&self, tensor: &ShardTensor, dim: usize) -> Result<Tensor> {
         let axis = tensor
             .sharding()
@@ -142,6 +144,7 @@ impl Route {
 
     /// Adds a row for each that this rank wanted into its owner, and gives this rank's share of the
     /// sums. Floats narrower than f32 are summed in f32.
+    #[track_caller]
     pub fn reverse(&self, rows: &Tensor, dim: usize) -> Result<Tensor> {
         if rows.dims().get(dim) != Some(&self.places.len()) {
             let reason = format!(

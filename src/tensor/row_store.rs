@@ -46,6 +46,7 @@ impl RowStore {
     ///
     /// The rows stay on their ranks, unless the table is partial or split on another dim: then it
     /// is first redistributed into even shares of whole rows.
+    #[track_caller]
     pub fn new(table: &ShardTensor) -> Result<Self> {
         ensure!(table.rank() > 0, OP, "{table} has no rows");
         let _scope = Scope::enter(OP, table.lineage);
@@ -58,7 +59,7 @@ impl RowStore {
             table.moved(&Spec::new(table.shape(), table.dtype(), &mesh, rows)?)?
         };
         let (mesh, me) = (table.mesh(), table.mesh().world().rank());
-        let (split, owners) = match table.sharding().axis_of(0).zip(table.sharding().split_of(0)) {
+        let (split, owners) = match table.sharding().sharded(0) {
             Some((axis, split)) => (split.clone(), mesh.axis_comm(axis)?.members().to_vec()),
             None => (Split::even(table.dims()[0], 1), vec![me]),
         };
@@ -90,6 +91,7 @@ impl RowStore {
     ///
     /// Each distinct row moves once, in one transfer from each owner. A scattered split takes one
     /// more from each rank whose page of the directory is needed.
+    #[track_caller]
     pub fn fetch(&self, ids: &[usize]) -> Result<Tensor> {
         if let Some(id) = ids.iter().find(|&&id| id >= self.split.len()) {
             let reason = format!("there is no row {id} in a table of shape {:?}", self.shape());
@@ -106,6 +108,7 @@ impl RowStore {
     ///
     /// A store that all ranks have merely dropped is freed when the mesh next makes one, or at the
     /// end of the job.
+    #[track_caller]
     pub fn close(self) -> Result<()> {
         self.window.close()
     }

@@ -120,7 +120,7 @@ impl Spec {
 
     /// The global index of each local row along a dim.
     pub(crate) fn global_ids(&self, dim: usize) -> Vec<usize> {
-        match self.sharding().axis_of(dim).zip(self.sharding().split_of(dim)) {
+        match self.sharding().sharded(dim) {
             Some((axis, split)) => split.ids(self.part(axis)),
             None => (0..self.dims()[dim]).collect(),
         }
@@ -128,7 +128,7 @@ impl Spec {
 
     /// The rows of this rank along a dim that is whole or in ranges.
     pub(crate) fn span(&self, dim: usize) -> Range<usize> {
-        match self.sharding().axis_of(dim).zip(self.sharding().split_of(dim)) {
+        match self.sharding().sharded(dim) {
             Some((axis, split)) => split.span(self.part(axis)),
             None => 0..self.dims()[dim],
         }

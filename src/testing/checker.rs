@@ -5,28 +5,21 @@ use std::collections::BTreeSet;
 use candle_core::{DType, Device, Tensor};
 
 use super::layouts::Layouts;
-use crate::dispatch::watch;
 use crate::error::{Error, Result};
 use crate::fingerprint::fingerprint;
-use crate::local::generate::Stream;
+use crate::local::generate::sample;
 use crate::local::host::view;
 use crate::local::rows::compact;
 use crate::local::unary::convert;
 use crate::sharding::{Placement, Sharding};
 use crate::tensor::ShardTensor;
+use crate::trace::profile;
 use crate::world::{Launcher, Mesh, World};
 
 /// The step of the central differences.
 const STEP: f64 = 1e-6;
 /// How many elements of each input are nudged, at most.
 const PROBES: usize = 24;
-
-/// An f64 tensor of reproducible numbers from -1 to 1, to check a function on.
-pub fn sample(dims: &[usize], seed: u64) -> Tensor {
-    let (stream, len) = (Stream(fingerprint(seed)), dims.iter().product::<usize>());
-    let values = (0..len as u64).map(|at| 2. * stream.uniform(at, 53) - 1.).collect();
-    Tensor::from_vec(values, dims, &Device::Cpu).expect("the values fill the shape")
-}
 
 /// Runs a function on thread ranks, over rank counts, meshes and shardings.
 ///
@@ -111,10 +104,12 @@ impl Checker {
     fn check_function(&self, inputs: &[Tensor], f: Function) -> Result<Report> {
         let launcher = |ranks| Launcher::new().threads().ranks(ranks).checks(true);
         let alone = |world: &World| {
-            let (outcome, ops) = watch(|| self.run(&place(inputs, &world.mesh(), false)?, f));
+            let (outcome, profile) = profile(|| self.run(&place(inputs, &world.mesh(), false)?, f));
             let outcome = outcome?;
             self.check_slopes(inputs, &outcome, &world.mesh(), f)?;
-            Ok((outcome, ops.into_iter().map(|(op, _)| op).collect::<BTreeSet<_>>()))
+            let dispatched =
+                profile.rows().iter().filter(|row| !matches!(row.handler, None | Some("gradient")));
+            Ok((outcome, dispatched.map(|row| row.op).collect::<BTreeSet<_>>()))
         };
         let (expected, ops) = launcher(1).run(alone)?.swap_remove(0);
         for &ranks in &self.ranks {

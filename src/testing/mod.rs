@@ -12,5 +12,8 @@
 mod checker;
 mod layouts;
 
-pub use checker::{Checker, Report, sample};
+pub use checker::{Checker, Report};
+#[doc(hidden)]
 pub use layouts::Layouts;
+
+pub use crate::local::generate::sample;

@@ -6,24 +6,27 @@ use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::thread;
 use std::time::Duration;
 
+use super::observe::Observers;
 use super::rank::World;
-use crate::comm::{Communicator, Endpoint, Seat, Settings, Threads, Transport};
+use crate::comm::{Communicator, Endpoint, Seat, Sentry, Settings, Threads, Transport, last_words};
 use crate::error::{Error, Result};
 
 /// How long the threads of a failed job get to notice.
-const GRACE: Duration = Duration::from_secs(10);
+const GRACE: Duration = Duration::from_secs(5);
 
 /// As much as a main thread has, where people are used to running their programs.
 const STACK: usize = 8 << 20;
 
 type Program<'a, T> = &'a (dyn Fn(&World) -> Result<T> + Sync);
 
-pub(super) fn on_threads<T: Send>(
-    ranks: usize,
-    settings: Settings,
-    threads: Option<usize>,
-    program: Program<T>,
-) -> Result<Vec<T>> {
+/// What a launcher has decided for each rank.
+pub(super) struct Job {
+    pub settings: Settings,
+    pub threads: Option<usize>,
+    pub observers: Observers,
+}
+
+pub(super) fn on_threads<T: Send>(ranks: usize, job: &Job, program: Program<T>) -> Result<Vec<T>> {
     let (sender, finished) = channel();
     thread::scope(|scope| {
         for transport in Threads::connect(ranks) {
@@ -31,8 +34,7 @@ pub(super) fn on_threads<T: Send>(
             scope.spawn(move || {
                 let rank = transport.rank();
                 // The receiver outlives the threads.
-                let _ =
-                    sender.send((rank, on_rank(Box::new(transport), settings, threads, program)));
+                let _ = sender.send((rank, on_rank(Box::new(transport), job, program)));
             });
         }
         drop(sender);
@@ -43,7 +45,7 @@ pub(super) fn on_threads<T: Send>(
                 (Ok((_, Err(error))), None) => failure = Some(error),
                 (Err(RecvTimeoutError::Timeout), Some(error)) => {
                     // A thread that borrows the caller's stack can be neither killed nor left behind.
-                    eprintln!("error: {error}");
+                    last_words(error);
                     std::process::exit(1);
                 }
                 (Err(RecvTimeoutError::Disconnected), _) => break,
@@ -57,13 +59,12 @@ pub(super) fn on_threads<T: Send>(
 
 pub(super) fn on_rank<T: Send>(
     transport: Box<dyn Transport>,
-    settings: Settings,
-    threads: Option<usize>,
+    job: &Job,
     program: Program<T>,
 ) -> Result<T> {
-    let comm = Communicator::world(Endpoint::new(transport, settings));
-    let result =
-        in_pool(&comm, threads, program).inspect_err(|error| comm.endpoint().poison(error));
+    let comm = Communicator::world(Endpoint::new(transport, job.settings));
+    let _sentry = Sentry::post(&comm);
+    let result = in_pool(&comm, job, program).inspect_err(|error| comm.endpoint().poison(error));
     match (comm.endpoint().close(), result) {
         // With one rank there is nobody to tell apart, so the error keeps its type.
         (_, Err(error)) if comm.size() == 1 => Err(error),
@@ -73,14 +74,16 @@ pub(super) fn on_rank<T: Send>(
 
 /// The program runs inside a pool of the rank's own, so that `par_iter` and candle's matrix
 /// products use the rank's cores, and a rank that waits blocks nobody else's work.
-fn in_pool<T: Send>(comm: &Communicator, threads: Option<usize>, program: Program<T>) -> Result<T> {
+fn in_pool<T: Send>(comm: &Communicator, job: &Job, program: Program<T>) -> Result<T> {
     let fair = Seat::take(comm)?;
-    let (world, rank) = (World::new(comm.clone(), threads.unwrap_or(fair)), comm.rank());
-    let pool = rayon::ThreadPoolBuilder::new().num_threads(world.threads()).stack_size(STACK);
+    let (world, rank) = (World::new(comm.clone(), job.threads.unwrap_or(fair)), comm.rank());
+    let pool =
+        rayon::ThreadPoolBuilder::new().num_threads(world.threads_per_rank()).stack_size(STACK);
     let pool = pool.thread_name(move |_| format!("rank {rank}")).build().map_err(Error::other)?;
     pool.install(|| {
         comm.endpoint().adopt();
-        let result = catch_unwind(AssertUnwindSafe(|| program(&world))).map_err(panicked)??;
+        let run = || catch_unwind(AssertUnwindSafe(|| program(&world))).map_err(panicked)?;
+        let result = job.observers.watch(comm, run)?;
         comm.meet("the end of the job")?;
         Ok(result)
     })

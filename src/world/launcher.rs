@@ -1,10 +1,12 @@
 //! Decides how a job runs.
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::str::FromStr;
 use std::time::Duration;
 
-use super::job;
+use super::job::{self, Job};
+use super::observe::Observers;
 use super::rank::World;
 use crate::comm::{MpiLauncher, Settings};
 use crate::error::{Error, Result, ensure};
@@ -39,6 +41,7 @@ pub struct Launcher {
     timeout: Option<Duration>,
     checks: Option<bool>,
     strict: Option<bool>,
+    trace: Option<PathBuf>,
 }
 
 impl Launcher {
@@ -101,6 +104,13 @@ impl Launcher {
         self
     }
 
+    /// Writes a timeline of all ranks, which [Perfetto](https://ui.perfetto.dev) opens, to a file that
+    /// they all see (`SHARDTENSOR_TRACE`). Later jobs of the process add to it.
+    pub fn trace(mut self, file: impl Into<PathBuf>) -> Self {
+        self.trace = Some(file.into());
+        self
+    }
+
     /// Runs `program` on every rank, and gives one result for each rank of this process.
     ///
     /// An error or panic on any rank is the error of the whole job. A rank that does not notice
@@ -125,10 +135,16 @@ impl Launcher {
             strict: self.strict.or(switch("SHARDTENSOR_STRICT")?).unwrap_or(false),
         };
         let threads = count("threads per rank", self.threads_per_rank, "SHARDTENSOR_THREADS")?;
+        let named = std::env::var_os("SHARDTENSOR_TRACE").filter(|name| !name.is_empty());
+        let observers = Observers {
+            timeline: self.trace.clone().or(named.map(PathBuf::from)),
+            profile: switch("SHARDTENSOR_PROFILE")?.unwrap_or(false),
+        };
+        let job = Job { settings, threads, observers };
         let Some(mpi) = MpiLauncher::detect().filter(|_| !self.force_threads) else {
             let ranks = count("ranks", self.ranks, "SHARDTENSOR_RANKS")?;
             let ranks = ranks.or(self.default_ranks).unwrap_or(1).clamp(1, MOST_THREADS);
-            return job::on_threads(ranks, settings, threads, &program);
+            return job::on_threads(ranks, &job, &program);
         };
         let ranks = self.ranks.unwrap_or(mpi.size);
         ensure!(
@@ -137,7 +153,7 @@ impl Launcher {
             "{ranks} ranks were asked for, but the launcher started {} processes",
             mpi.size
         );
-        Ok(vec![job::on_rank(mpi.connect(timeout)?, settings, threads, &program)?])
+        Ok(vec![job::on_rank(mpi.connect(timeout)?, &job, &program)?])
     }
 }
 

@@ -4,6 +4,7 @@ mod draws;
 mod job;
 mod launcher;
 mod mesh;
+mod observe;
 mod rank;
 
 pub use launcher::{Launcher, exit_code, launch};

@@ -58,7 +58,7 @@ impl World {
     }
 
     /// The size of the rayon pool in which this rank runs.
-    pub fn threads(&self) -> usize {
+    pub fn threads_per_rank(&self) -> usize {
         self.0.threads
     }
 
@@ -79,7 +79,7 @@ impl World {
 
     /// Fails the job with an error, unless it is of the kind that every rank has too.
     pub(crate) fn spread(&self, error: &Error) {
-        if !matches!(error, Error::Invalid { .. }) {
+        if !matches!(error, Error::Invalid { .. } | Error::File { .. }) {
             self.0.comm.endpoint().poison(error);
         }
     }

@@ -22,8 +22,13 @@ fn marked_power(_: &ops::Powf, inputs: &[&ShardTensor]) -> Result<Outputs> {
 fn an_override_wins_by_priority_and_inherits_the_gradient() {
     on_threads(2, |world| {
         let x = ShardTensor::ones(3, DType::F64, &world.mesh(), &[Shard(0)])?.requires_grad();
-        let (y, used) = dispatch::watch(|| x.powf(MARKED));
-        assert!(used.contains(&("powf", "test_override")));
+        let (y, profile) = shardtensor::trace::profile(|| x.powf(MARKED));
+        assert!(
+            profile
+                .rows()
+                .iter()
+                .any(|row| (row.op, row.handler) == ("powf", Some("test_override")))
+        );
         let y = y?;
         assert_eq!(
             (values(&y.full_tensor()?), values(&x.powf(2.)?.full_tensor()?)),

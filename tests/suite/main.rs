@@ -7,6 +7,8 @@ mod collectives;
 #[cfg(feature = "cli")]
 mod command_line;
 mod common;
+mod endings;
+mod endurance;
 mod extension;
 mod faults;
 #[cfg(feature = "formats")]
@@ -15,12 +17,14 @@ mod files;
 mod gpu;
 mod graphs;
 mod grids;
+mod hosts;
 mod meshes;
 mod ops;
 mod pipelines;
 mod redistribution;
 mod registry;
 mod search;
+mod tracing;
 mod training;
 mod transports;
 mod windows;

@@ -229,10 +229,10 @@ fn tokens_add_to_a_loss_and_run_in_any_order() {
         let x = ShardTensor::from_full(&whole, &first, &[Shard(0)])?.requires_grad();
         let (there, aside) = (x.send_to(&second, &[Replicate])?, x.send_to(&second, &[Shard(0)])?);
         let back = ShardTensor::recv_from(&second, &first)?;
-        // The sum of (3x)², and half the sum of 7x.
-        let loss = ((back.sqr()?.sum_all()? + there)? + (aside * 0.5)?)?;
+        // The sum of (3x)², and the sum of 7x.
+        let loss = ((back.sqr()?.sum_all()? + there)? + aside)?;
         let gradient = loss.backward()?.get(&x).expect("a gradient").full_tensor()?;
-        assert_same(&gradient, &whole.affine(18., 3.5)?);
+        assert_same(&gradient, &whole.affine(18., 7.)?);
         Ok(())
     });
 }
@@ -261,4 +261,17 @@ fn only_a_tracked_tensor_has_a_gradient_to_wait_for() {
     if mpi::size().is_none() || unread.is_err() {
         assert_fails(unread, &["never received", "the `backward` of a token"]);
     }
+}
+
+#[test]
+fn a_scaled_token_is_refused() {
+    let job = launcher(2).run(|world| {
+        let [first, second] = halves(world)?;
+        if is_in(&second) {
+            return ShardTensor::recv_from(&first, &second)?.backward();
+        }
+        let x = ShardTensor::from_full(&counting(0, &[8]), &first, &[Shard(0)])?.requires_grad();
+        (x.send_to(&second, &[Shard(0)])? / 4.)?.backward()
+    });
+    assert_fails(job, &["the token counts 0.25 times"]);
 }

@@ -1,10 +1,7 @@
-//! Runs the suite under MPI, and checks how whole processes end.
-
-use std::process::{Command, Output};
-use std::time::{Duration, Instant};
+//! Runs the suite under MPI.
 
 use shardtensor::candle::{DType, Tensor};
-use shardtensor::{Error, Launcher, ReduceOp, Result, World};
+use shardtensor::{Launcher, ReduceOp, Result, World};
 
 use crate::common::{assert_fails, mpi, on_ranks};
 
@@ -81,74 +78,6 @@ fn messages_over_2_gib_arrive() {
         window.close()?;
         let term = if sender { mine } else { Tensor::zeros(LEN, DType::I64, world.device())? };
         check(&comm.all_reduce(&term, ReduceOp::Sum)?)
-    });
-}
-
-/// Runs `program` as the whole of a process: on 3 threads, and under each MPI. Asserts that each
-/// job ends soon, with a failure and these words.
-fn assert_job_fails(
-    test: &str,
-    words: &str,
-    on_threads: bool,
-    program: impl Fn(&World) -> Result<()> + Sync,
-) {
-    if std::env::var_os("SHARDTENSOR_TEST_CHILD").is_some() {
-        let result = Launcher::new().ranks(3).run(program);
-        let failed = result.is_err();
-        shardtensor::exit_code(result);
-        std::process::exit(failed.into());
-    }
-    let this = std::env::current_exe().unwrap();
-    let launchers = mpi::installed();
-    let commands = launchers.iter().map(|mpi| mpi.command(3, &this));
-    for mut command in commands.chain(on_threads.then(|| Command::new(&this))) {
-        command
-            .args([test, "--nocapture"])
-            .envs([("SHARDTENSOR_TEST_CHILD", "1"), ("SHARDTENSOR_TIMEOUT", "8")]);
-        let start = Instant::now();
-        let Output { status, stderr, .. } = command.output().unwrap();
-        let stderr = String::from_utf8_lossy(&stderr);
-        assert!(!status.success() && stderr.contains(words), "{command:?}: {status}\n{stderr}");
-        assert!(start.elapsed() < Duration::from_secs(300), "{command:?} waited for the sleeper");
-    }
-}
-
-fn sleep() -> Result<()> {
-    std::thread::sleep(Duration::from_secs(400));
-    Ok(())
-}
-
-#[test]
-fn an_error_ends_a_job_whose_other_ranks_never_communicate() {
-    assert_job_fails(
-        "an_error_ends_a_job_whose",
-        "rank 1: out of paper",
-        true,
-        |world| match world.rank() {
-            1 => Err(Error::other("out of paper")),
-            _ => sleep(),
-        },
-    );
-}
-
-#[test]
-fn a_stalled_rank_ends_the_job_at_the_timeout() {
-    assert_job_fails("a_stalled_rank_ends", "in barrier, waiting for rank 2", true, |world| {
-        match world.rank() {
-            2 => sleep(),
-            _ => world.comm().barrier(),
-        }
-    });
-}
-
-#[test]
-fn a_process_that_exits_ends_the_job() {
-    assert_job_fails("a_process_that_exits", "leaving", false, |world| {
-        if world.rank() == 1 {
-            eprintln!("leaving");
-            std::process::exit(3);
-        }
-        world.comm().barrier()
     });
 }
 

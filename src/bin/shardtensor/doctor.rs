@@ -64,7 +64,7 @@ impl Doctor {
 }
 
 fn ranks(world: &World) -> Result<Vec<Rank>> {
-    let mine = Rank { environment: world.environment()?, threads: world.threads() };
+    let mine = Rank { environment: world.environment()?, threads: world.threads_per_rank() };
     let mine = Tensor::new(serde_json::to_vec(&mine).map_err(Error::other)?, world.device())?;
     let parse = |text: &Tensor| serde_json::from_slice(&text.to_vec1()?).map_err(Error::other);
     world.comm().all_gather(&mine)?.iter().map(parse).collect()

@@ -103,7 +103,7 @@ impl Partition {
                 ShardTensor::arange(0, nodes as i64, &world.mesh(), &[Shard(0)])?
                     / nodes.div_ceil(parts).max(1) as f64
             }
-            Method::Bisection => partition::bisection_owners(&file.points()?, parts),
+            Method::Bisection => partition::bisect_owners(&file.points()?, parts),
             Method::Metis => {
                 if world.size() > 1 {
                     tell(world, format_args!("note: METIS needs the whole graph on rank 0"));

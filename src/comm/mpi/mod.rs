@@ -11,6 +11,5 @@ mod region;
 mod rma;
 mod transport;
 mod turn;
-mod watchdog;
 
 pub(crate) use launcher::MpiLauncher;

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 
 use super::abi::{Api, Handle, Status, fault};
 use super::launcher::MpiLauncher;
-use super::watchdog::watch;
+use crate::comm::sentry::watch;
 use crate::comm::transport::pause;
 use crate::error::Result;
 

@@ -15,7 +15,7 @@ use super::abi::{Abi, Api, Handle, fault};
 use super::region::CHUNK;
 use super::transport::{Job, SharedJob};
 use super::turn::take_turn;
-use super::watchdog::watch;
+use crate::comm::sentry::watch;
 use crate::comm::transport::Group;
 use crate::comm::window::{Control, Extent, Memory, Reading};
 use crate::error::Result;

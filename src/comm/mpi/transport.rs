@@ -15,8 +15,8 @@ use super::native::Native;
 use super::post::Post;
 use super::process::Process;
 use super::rma::{self, Rma};
-use super::watchdog::watch;
 use crate::comm::letter::{Failure, Letter, Mail};
+use crate::comm::sentry::{last_words, watch};
 use crate::comm::transport::{Group, Plan, Transport, pause};
 use crate::comm::window::{Extent, Memory};
 use crate::error::{Error, Result};
@@ -233,7 +233,7 @@ impl Transport for Mpi {
             (Ok(false), None) => fault("timed out at the end of the job"),
             (Err(error), None) => error,
         };
-        eprintln!("error: {error}");
+        last_words(error);
         // SAFETY: ends every process of the job.
         let _ = unsafe { self.process.api.MPI_Abort(self.process.api.handles.world, 1) };
         std::process::exit(1)

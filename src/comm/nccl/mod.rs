@@ -20,8 +20,7 @@ use crate::error::Result;
 use crate::local::cuda::{self, fault, uninit};
 
 pub(super) struct Nccl {
-    /// One for each group that has communicated. They come first, to be aborted before any buffer
-    /// is freed.
+    /// One for each group that has communicated. They are aborted before any buffer is freed.
     comms: HashMap<u64, Comm>,
     /// The transfers that may not be over, oldest first.
     flying: VecDeque<Transfer>,
@@ -30,6 +29,22 @@ pub(super) struct Nccl {
     /// All groups share it, so all ranks run their transfers in the order of the program.
     stream: Arc<CudaStream>,
     device: Device,
+}
+
+impl Drop for Nccl {
+    /// An abort may wait for the other ranks' aborts, and for the kernels of other communicators,
+    /// so no order would be safe.
+    fn drop(&mut self) {
+        let context = self.stream.context();
+        std::thread::scope(|scope| {
+            for (_, comm) in self.comms.drain() {
+                scope.spawn(move || {
+                    let _ = context.bind_to_thread();
+                    drop(comm);
+                });
+            }
+        });
+    }
 }
 
 struct Transfer {

@@ -44,6 +44,7 @@ impl Window {
     /// that buffer wait, and this rank's go ahead. One-sided.
     ///
     /// Ranks that wait for each other in a circle, by locks or otherwise, get an error.
+    #[track_caller]
     pub fn lock(&self, key: &str) -> Result<LockGuard<'_>> {
         let buffer = self.find("lock", key)?;
         let token = self.comm.endpoint.call("lock", |line| {
@@ -64,6 +65,7 @@ impl Window {
     }
 
     /// A buffer's counts. One-sided, and does not wait for the lock.
+    #[track_caller]
     pub fn counts(&self, key: &str) -> Result<Counts> {
         let buffer = self.find("counts", key)?;
         self.comm.endpoint.call("counts", |_| Ok(self.memory.add(buffer, NOTHING)?.counts()))
@@ -72,15 +74,18 @@ impl Window {
     /// Waits until a buffer has sent at least `count` messages. One-sided.
     ///
     /// When `timeout` passes first, the error is one that the program may handle and go on.
+    #[track_caller]
     pub fn wait_sent(&self, key: &str, count: u64, timeout: Duration) -> Result<()> {
         self.wait_count("wait_sent", key, count, timeout, |counts| counts.sent)
     }
 
     /// Like [`wait_sent`](Self::wait_sent), for the messages that a buffer has received.
+    #[track_caller]
     pub fn wait_received(&self, key: &str, count: u64, timeout: Duration) -> Result<()> {
         self.wait_count("wait_received", key, count, timeout, |counts| counts.received)
     }
 
+    #[track_caller]
     fn wait_count(
         &self,
         op: &'static str,

@@ -95,6 +95,7 @@ impl Window {
 
     /// Waits until every rank has completed the transfers that it made before its own fence, and
     /// then destroys the buffers that any rank asked for. A collective.
+    #[track_caller]
     pub fn fence(&mut self) -> Result<()> {
         let mine = (self.id, self.to_string(), std::mem::take(self.doomed.get_mut()));
         let notes = self.comm.share("fence", &mine)?;
@@ -114,6 +115,7 @@ impl Window {
     ///
     /// A window that all ranks have merely dropped is freed when the group next publishes, or at
     /// the end of the job.
+    #[track_caller]
     pub fn close(mut self) -> Result<()> {
         self.fence()?;
         let comm = self.comm.clone();

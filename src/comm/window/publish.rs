@@ -22,6 +22,7 @@ impl Communicator {
     ///
     /// A key that is published twice is an error on all ranks. So is a tag that names a window of
     /// this group which some rank still has.
+    #[track_caller]
     pub fn publish(&self, tag: u32, buffers: &[(&str, &Tensor)]) -> Result<Window> {
         self.open_window(Some(tag), buffers)
     }

@@ -19,6 +19,7 @@ const BOTH: Counts = Counts { sent: 1, received: 1 };
 
 impl Window {
     /// A copy of some elements of a buffer, as a vector on the rank's device. One-sided.
+    #[track_caller]
     pub fn get(&self, key: &str, range: impl RangeBounds<usize>) -> Result<Tensor> {
         let buffer = self.find("get", key)?;
         let start = match range.start_bound() {
@@ -37,6 +38,7 @@ impl Window {
     }
 
     /// Overwrites the elements of a buffer from `start` on. One-sided.
+    #[track_caller]
     pub fn put(&self, key: &str, start: usize, values: &Tensor) -> Result<()> {
         let (buffer, bytes) = self.target("put", key, start, values)?;
         let values = staged(values)?;
@@ -44,11 +46,13 @@ impl Window {
     }
 
     /// Combines `values` with the elements of a buffer from `start` on, atomically. One-sided.
+    #[track_caller]
     pub fn accumulate(&self, key: &str, start: usize, values: &Tensor, op: ReduceOp) -> Result<()> {
         self.update("accumulate", key, start, values, op, IN).map(drop)
     }
 
     /// Adds to one element of a buffer, atomically, and gives what it was. One-sided.
+    #[track_caller]
     pub fn fetch_add<T: WithDType>(&self, key: &str, index: usize, value: T) -> Result<T> {
         let value = Tensor::new(&[value], &Device::Cpu)?;
         Ok(self.update("fetch_add", key, index, &value, ReduceOp::Sum, BOTH)?.to_vec1()?[0])
@@ -80,6 +84,7 @@ impl Window {
     }
 
     /// The caller does the arithmetic, so it is the same for every dtype and on every transport.
+    #[track_caller]
     fn update(
         &self,
         name: &'static str,
@@ -99,6 +104,7 @@ impl Window {
         })
     }
 
+    #[track_caller]
     fn transfer<T>(
         &self,
         kind: Kind,

@@ -110,7 +110,7 @@ impl Running {
 mod tests {
     use super::{Attention, Upstream, composed};
     use crate::local::assert_near;
-    use crate::testing::sample;
+    use crate::local::generate::sample;
 
     #[test]
     fn the_forms_for_other_devices_match_the_cpu_kernels() {

@@ -123,7 +123,7 @@ fn volume(block: &Block) -> usize {
 mod tests {
     use super::{Conv, Piece, Window, composed};
     use crate::local::assert_near;
-    use crate::testing::sample;
+    use crate::local::generate::sample;
 
     #[test]
     fn the_forms_for_other_devices_match_the_cpu_kernels() {

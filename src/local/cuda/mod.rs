@@ -1,5 +1,6 @@
 //! Launches the kernels of `kernels/` on NVIDIA GPUs.
 
+pub(super) mod fft;
 mod gpu;
 mod launch;
 pub(super) mod rows;

@@ -9,7 +9,7 @@ use crate::error::{Result, ensure};
 use crate::local::conv::{self, Block, Piece, Window};
 use crate::local::reduce::reduce;
 use crate::local::rows::{reshape, with_len};
-use crate::ops::pointwise::check_floats;
+use crate::ops::checks::check_floats;
 use crate::register;
 use crate::sharding::{Along, Placement, ReduceOp};
 use crate::tensor::{ShardTensor, Spec};
@@ -181,7 +181,7 @@ impl Op for Conv {
                 Some(x) => (fetch(&kernel, false, &x, &result)?, own_piece(&g)),
                 None => (Vec::new(), own_piece(&g)),
             };
-        let terms = input.sharding().map(|along| along.sharded().map(|_| Along::SUM));
+        let terms = input.sharding().terms();
         backward.each(|index| {
             let dims = backward.spec(index)?.dims();
             let term = match index {
@@ -225,6 +225,7 @@ macro_rules! methods {
             #[doc = concat!("Convolves `[batch, channels, ", $shape, "]` with a kernel of `[outputs, channels / groups, ..]`.")]
             /// Communicates the halo, and the kernel if it is sharded. Sharded channels are first
             /// traded for another dim.
+            #[track_caller]
             pub fn $plain(
                 &self,
                 kernel: &Self,
@@ -238,6 +239,7 @@ macro_rules! methods {
 
             #[doc = concat!("The transpose of [`", stringify!($plain), "`](Self::", stringify!($plain), "), with a kernel of `[channels, outputs / groups, ..]`.")]
             /// Communicates as that does.
+            #[track_caller]
             pub fn $transposed(
                 &self,
                 kernel: &Self,
@@ -261,6 +263,7 @@ methods!(
 );
 
 impl ShardTensor {
+    #[track_caller]
     pub(crate) fn conv(
         &self,
         spatial: usize,
@@ -268,12 +271,7 @@ impl ShardTensor {
         weight: &Self,
         bias: Option<&Self>,
     ) -> Result<Self> {
-        ensure!(
-            self.rank() == 2 + spatial,
-            Conv::NAME,
-            "needs a batch, channels and {spatial} spatial dims, but got shape {:?}",
-            self.dims()
-        );
+        self.check_spatial(Conv::NAME, spatial)?;
         call(op, &[self, weight].into_iter().chain(bias).collect::<Vec<_>>())
     }
 }

@@ -11,7 +11,7 @@ use crate::comm::Scope;
 use crate::error::{Result, ensure};
 use crate::fingerprint::fingerprint;
 use crate::local::taps::Taps;
-use crate::ops::pointwise::check_numbers;
+use crate::ops::checks::check_numbers;
 use crate::tensor::{ShardTensor, Spec};
 
 const OP: &str = "halo";
@@ -56,6 +56,7 @@ impl Halo {
 
     /// Adds `before` and `after` rows around every share, along a dim that is whole or in ranges.
     /// Does not communicate.
+    #[track_caller]
     pub fn along(
         mut self,
         dim: usize,
@@ -83,6 +84,7 @@ impl Halo {
     }
 
     /// This rank's share with its rim. Communicates the rim.
+    #[track_caller]
     pub fn forward(&self, tensor: &ShardTensor) -> Result<Tensor> {
         ensure!(*tensor.spec() == self.spec, OP, "{self:?} does not fit {tensor}");
         let _scope = Scope::enter(OP, fingerprint((tensor.lineage, &self.settings)));
@@ -92,6 +94,7 @@ impl Halo {
 
     /// The transpose of [`forward`](Self::forward): adds each rim into the rows that it came from.
     /// Communicates the rim.
+    #[track_caller]
     pub fn reverse(&self, wide: &Tensor) -> Result<ShardTensor> {
         let mut dims = self.spec.local_shape().dims().to_vec();
         self.settings.iter().for_each(|&(dim, before, after, _)| dims[dim] += before + after);

@@ -9,7 +9,7 @@ use crate::dispatch::{Backward, Handler, Keep, Op, Outputs, call, call_many};
 use crate::error::{Error, Result, ensure};
 use crate::local::number::widen;
 use crate::local::planes::{self, Centered};
-use crate::ops::pointwise::check_floats;
+use crate::ops::checks::check_floats;
 use crate::register;
 use crate::sharding::Along;
 use crate::tensor::{ShardTensor, Spec};
@@ -218,6 +218,7 @@ impl ShardTensor {
     /// Gives each group of channels in each sample of `[batch, channels, ..]` mean 0 and variance
     /// 1, multiplies each channel by `weight` and adds `bias`. Communicates three numbers for each
     /// channel of each sample.
+    #[track_caller]
     pub fn group_norm(
         &self,
         groups: usize,
@@ -230,6 +231,7 @@ impl ShardTensor {
     }
 
     /// [`group_norm`](Self::group_norm) with a group for each channel. Communicates as that does.
+    #[track_caller]
     pub fn instance_norm(
         &self,
         weight: Option<&Self>,
@@ -242,6 +244,7 @@ impl ShardTensor {
     /// Gives each channel of `[batch, channels, ..]` mean 0 and variance 1 over the whole batch,
     /// multiplies it by `weight` and adds `bias`. Communicates as [`group_norm`](Self::group_norm)
     /// does. [`nn::BatchNorm`](crate::nn::BatchNorm) also keeps running statistics.
+    #[track_caller]
     pub fn batch_norm(&self, weight: Option<&Self>, bias: Option<&Self>, eps: f64) -> Result<Self> {
         let [weight, bias] = self.or_neutral(BatchNorm::NAME, weight, bias)?;
         let [y, ..] = self.batch_norm_with_statistics(&weight, &bias, eps)?;
@@ -249,6 +252,7 @@ impl ShardTensor {
     }
 
     /// The result, the mean and the biased variance.
+    #[track_caller]
     pub(crate) fn batch_norm_with_statistics(
         &self,
         weight: &Self,

@@ -95,6 +95,7 @@ linear_stencil!(Roll, "roll");
 impl ShardTensor {
     /// Adds `left` rows before a dim and `right` after it. They go to the ranks that hold its ends.
     /// Communicates the rows that those copy from others.
+    #[track_caller]
     pub fn pad(
         &self,
         dim: impl Dim,
@@ -106,17 +107,20 @@ impl ShardTensor {
     }
 
     /// [`pad`](Self::pad) with zeros. Communicates as that does.
+    #[track_caller]
     pub fn pad_with_zeros(&self, dim: impl Dim, left: usize, right: usize) -> Result<Self> {
         self.pad(dim, left, right, Boundary::Zeros)
     }
 
     /// [`pad`](Self::pad) with copies of the first and the last row. Communicates as that does.
+    #[track_caller]
     pub fn pad_with_same(&self, dim: impl Dim, left: usize, right: usize) -> Result<Self> {
         self.pad(dim, left, right, Boundary::Replicate)
     }
 
     /// Moves each row of a dim `shift` places onward, around its end. The shares keep their
     /// lengths. Communicates the rows that change rank.
+    #[track_caller]
     pub fn roll(&self, shift: i32, dim: impl Dim) -> Result<Self> {
         call(Roll { dim: self.dim_index(Roll::NAME, dim)?, shift }, &[self])
     }

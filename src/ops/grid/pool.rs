@@ -8,12 +8,12 @@ use super::boundary::LIMIT;
 use super::stencil::{Plan, Stencil, linear_stencil};
 use crate::dispatch::{Backward, Handler, Keep, Op, Outputs, call};
 use crate::error::{Result, ensure};
-use crate::ops::pointwise::{check_floats, check_numbers};
+use crate::ops::checks::{check_floats, check_numbers};
 use crate::register;
 use crate::tensor::{ShardTensor, Spec};
 
 macro_rules! pool {
-    ($doc:literal, $type:ident, $weight:expr) => {
+    ($doc:literal, $type:ident, $weight:expr, $whole:ident) => {
         #[doc = $doc]
         #[derive(Debug)]
         #[non_exhaustive]
@@ -47,14 +47,17 @@ macro_rules! pool {
         impl $type {
             fn over(x: &ShardTensor, windows: &[(usize, usize)]) -> Result<ShardTensor> {
                 x.each_spatial_dim(Self::NAME, windows, |x, dim, (kernel, stride)| {
-                    call(Self { dim, kernel, stride }, &[x])
+                    let op = Self { dim, kernel, stride };
+                    op.check(&[x.spec()])?;
+                    // A window over all ranks' rows is a reduction, for which no rank needs them all.
+                    if kernel == x.dims()[dim] { x.$whole(dim) } else { call(op, &[x]) }
                 })
             }
         }
     };
 }
-pool!("The mean of each window along a dim.", AvgPool, f64::recip);
-pool!("The maximum of each window along a dim.", MaxPool, |_| 1.);
+pool!("The mean of each window along a dim.", AvgPool, f64::recip, mean_keepdim);
+pool!("The maximum of each window along a dim.", MaxPool, |_| 1., first_max);
 
 fn check_window(op: &'static str, x: &Spec, [dim, kernel, stride]: [usize; 3]) -> Result<()> {
     let (dims, len) = (x.dims(), x.dims().get(dim).copied().unwrap_or(0));
@@ -105,17 +108,26 @@ fn maximum(op: &MaxPool, inputs: &[&ShardTensor]) -> Result<Outputs> {
 
 register!(Handler::new("halo", maximum));
 
+impl ShardTensor {
+    /// The maximum whose gradient goes to the first row that has it, as a pool's does.
+    fn first_max(&self, dim: usize) -> Result<Self> {
+        self.gather(&self.detach().argmax_keepdim(dim)?, dim)
+    }
+}
+
 macro_rules! methods {
     ($type:ident, $what:literal, $one:ident, $two:ident, $strided:ident, $three:ident) => {
         impl ShardTensor {
             #[doc = concat!("The ", $what, " of each window of `[batch, channels, length]`.")]
             /// Rows that fill no window are dropped. Communicates where a window spans ranks.
+            #[track_caller]
             pub fn $one(&self, kernel: usize, stride: usize) -> Result<Self> {
                 $type::over(self, &[(kernel, stride)])
             }
 
             #[doc = concat!("The ", $what, " of each tile of `[batch, channels, height, width]`.")]
             /// Rows that fill no tile are dropped. Communicates where a tile spans ranks.
+            #[track_caller]
             pub fn $two(&self, size: impl ToUsize2) -> Result<Self> {
                 let size = size.to_usize2();
                 self.$strided(size, size)
@@ -123,6 +135,7 @@ macro_rules! methods {
 
             #[doc = concat!("The ", $what, " of each window of `[batch, channels, height, width]`.")]
             /// Rows that fill no window are dropped. Communicates where a window spans ranks.
+            #[track_caller]
             pub fn $strided<T: ToUsize2>(&self, kernel: T, stride: T) -> Result<Self> {
                 let (kernel, stride) = (kernel.to_usize2(), stride.to_usize2());
                 $type::over(self, &[(kernel.0, stride.0), (kernel.1, stride.1)])
@@ -130,6 +143,7 @@ macro_rules! methods {
 
             #[doc = concat!("The ", $what, " of each cube of `[batch, channels, depth, height, width]`.")]
             /// Rows that fill no cube are dropped. Communicates where a cube spans ranks.
+            #[track_caller]
             pub fn $three(&self, kernel: usize, stride: usize) -> Result<Self> {
                 $type::over(self, &[(kernel, stride); 3])
             }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::boundary::Boundary;
 use super::window::{Fetch, follow, hull};
 use crate::dispatch::{Backward, Op, Outputs};
-use crate::error::Result;
+use crate::error::{Result, ensure};
 use crate::local::taps::Taps;
 use crate::sharding::Split;
 use crate::tensor::{ShardTensor, Spec};
@@ -86,7 +86,7 @@ macro_rules! linear_stencil {
             const NAME: &str = $name;
 
             fn check(&self, inputs: &[&Spec]) -> Result<()> {
-                $crate::ops::pointwise::check_numbers($name, inputs, 1)?;
+                $crate::ops::checks::check_numbers($name, inputs, 1)?;
                 self.fits(inputs[0])
             }
 
@@ -111,6 +111,16 @@ macro_rules! linear_stencil {
 pub(super) use linear_stencil;
 
 impl ShardTensor {
+    pub(super) fn check_spatial(&self, op: &'static str, spatial: usize) -> Result<()> {
+        let dims = self.dims();
+        ensure!(
+            dims.len() == 2 + spatial,
+            op,
+            "needs a batch, channels and {spatial} spatial dims, but got shape {dims:?}"
+        );
+        Ok(())
+    }
+
     /// Applies `step` to each spatial dim with its setting, from the last to the first.
     pub(super) fn each_spatial_dim<T: Copy>(
         &self,
@@ -118,13 +128,7 @@ impl ShardTensor {
         settings: &[T],
         step: impl Fn(&Self, usize, T) -> Result<Self>,
     ) -> Result<Self> {
-        crate::error::ensure!(
-            self.rank() == 2 + settings.len(),
-            op,
-            "needs a batch, channels and {} spatial dims, but got shape {:?}",
-            settings.len(),
-            self.dims()
-        );
+        self.check_spatial(op, settings.len())?;
         (2..self.rank()).rev().try_fold(self.clone(), |x, dim| step(&x, dim, settings[dim - 2]))
     }
 }

@@ -6,7 +6,7 @@ use super::boundary::LIMIT;
 use super::stencil::{Stencil, linear_stencil};
 use crate::dispatch::{Op, call};
 use crate::error::{Result, ensure};
-use crate::ops::pointwise::check_floats;
+use crate::ops::checks::check_floats;
 use crate::tensor::{ShardTensor, Spec};
 
 fn check_resize(op: &'static str, x: &Spec, dim: usize, len: usize) -> Result<()> {
@@ -45,7 +45,8 @@ impl Stencil for UpsampleNearest {
     }
 
     fn window(&self, len: usize, row: usize) -> Range<i64> {
-        let source = (row as u128 * len as u128 / self.len as u128) as i64;
+        // In floats, to pick the rows that candle does.
+        let source = ((row as f64 * (len as f64 / self.len as f64)) as usize).min(len - 1) as i64;
         source..source + 1
     }
 }
@@ -109,34 +110,40 @@ linear_stencil!(UpsampleLinear, "upsample_linear");
 impl ShardTensor {
     /// Resizes `[batch, channels, length]` by repeating or dropping rows. They stay on their ranks,
     /// so it communicates no values unless the dim is scattered.
+    #[track_caller]
     pub fn upsample_nearest1d(&self, length: usize) -> Result<Self> {
         UpsampleNearest::over(self, &[length])
     }
 
     /// Resizes `[batch, channels, height, width]` and communicates as
     /// [`upsample_nearest1d`](Self::upsample_nearest1d) does.
+    #[track_caller]
     pub fn upsample_nearest2d(&self, height: usize, width: usize) -> Result<Self> {
         UpsampleNearest::over(self, &[height, width])
     }
 
     /// Resizes `[batch, channels, depth, height, width]` and communicates as
     /// [`upsample_nearest1d`](Self::upsample_nearest1d) does.
+    #[track_caller]
     pub fn upsample_nearest3d(&self, depth: usize, height: usize, width: usize) -> Result<Self> {
         UpsampleNearest::over(self, &[depth, height, width])
     }
 
     /// [`upsample_nearest1d`](Self::upsample_nearest1d), and communicates as that does.
+    #[track_caller]
     pub fn interpolate1d(&self, length: usize) -> Result<Self> {
         self.upsample_nearest1d(length)
     }
 
     /// [`upsample_nearest2d`](Self::upsample_nearest2d), and communicates as that does.
+    #[track_caller]
     pub fn interpolate2d(&self, height: usize, width: usize) -> Result<Self> {
         self.upsample_nearest2d(height, width)
     }
 
     /// Resizes `[batch, channels, height, width]` by bilinear interpolation. Communicates a row
     /// across each edge of a share.
+    #[track_caller]
     pub fn upsample_bilinear2d(
         &self,
         height: usize,

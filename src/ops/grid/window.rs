@@ -107,7 +107,9 @@ impl Fetch {
         let before =
             |row: usize| self.runs.iter().map(|run| (run.start..run.end.min(row)).len()).sum();
         let place = |(row, weight)| Some((before(self.boundary.source(row, self.len)?), weight));
-        Taps::new(before(self.len), results.map(|taps| taps.filter_map(place)))
+        // Zero times an infinite row would be NaN.
+        let counts = |tap: &(i64, f64)| tap.1 != 0.;
+        Taps::new(before(self.len), results.map(|taps| taps.filter(counts).filter_map(place)))
     }
 }
 

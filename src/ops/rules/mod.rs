@@ -5,4 +5,4 @@ mod labelled;
 mod routed;
 
 pub(crate) use labelled::{Label, Linearity, Rule};
-pub(crate) use routed::{Pick, Routed};
+pub(crate) use routed::{Pick, Picks};

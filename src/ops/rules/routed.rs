@@ -20,7 +20,7 @@ pub(crate) enum Pick {
 }
 
 /// Where a table and its picks lie, and how the picks travel.
-pub(crate) struct Routed {
+pub(crate) struct Picks {
     op: &'static str,
     pick: Pick,
     dim: usize,
@@ -34,7 +34,7 @@ enum Way {
     Route(Route),
 }
 
-impl Routed {
+impl Picks {
     /// Plans the picks, which follow `lead` where the table leaves a choice, or else the indices.
     pub fn new(
         op: &'static str,
@@ -84,7 +84,7 @@ impl Routed {
             with_len(table.local_shape().dims(), dim, 1).iter().product()
         };
         ids.iter_mut().zip((0..width).cycle()).for_each(|(id, column)| *id = *id * width + column);
-        let way = match table.sharding().axis_of(dim).zip(table.sharding().split_of(dim)) {
+        let way = match table.sharding().sharded(dim) {
             Some((axis, split)) => {
                 let split =
                     split.resized(len * width).unwrap_or_else(|| Split::even(0, split.parts()));

@@ -26,7 +26,7 @@ pub(super) struct Call<'a> {
 
 /// The nearest sharding that divides only rows. Unless the tensor is replicated, it does divide
 /// them, so that no rank gets the whole.
-pub(super) fn by_rows(spec: &Spec) -> Sharding {
+pub(super) fn row_sharding(spec: &Spec) -> Sharding {
     let sharding = spec.sharding();
     let rows =
         sharding.map(|along| (along.placement != Placement::Shard(0)).then_some(Along::REPLICATE));
@@ -52,9 +52,9 @@ pub(super) fn row_comm<'a>(
 impl<'a> Call<'a> {
     pub fn new(op: &'static str, settings: &'a Settings, inputs: &'a [&'a ShardTensor]) -> Self {
         let (points, queries) = (inputs[0], inputs[1]);
-        let mut working = by_rows(queries.spec());
+        let mut working = row_sharding(queries.spec());
         // Replicated queries are divided among the ranks that divide the points, or each would do all the work.
-        if let (None, Some(axis)) = (working.axis_of(0), by_rows(points.spec()).axis_of(0)) {
+        if let (None, Some(axis)) = (working.axis_of(0), row_sharding(points.spec()).axis_of(0)) {
             working = evenly(queries.spec(), axis);
         }
         Self {
@@ -69,7 +69,7 @@ impl<'a> Call<'a> {
     /// Indexes the points.
     pub fn index(&self, routed: bool) -> Result<(Engine, Asked)> {
         let points = self.inputs[0];
-        let sharding = by_rows(points.spec());
+        let sharding = row_sharding(points.spec());
         Engine::new(
             self.op,
             row_comm(points.spec(), &sharding)?,
@@ -98,7 +98,7 @@ impl<'a> Call<'a> {
     /// Whether the queries are the very points, so that they need be sorted and moved only once.
     fn is_self_search(&self) -> Result<bool> {
         let points = self.inputs[0];
-        if points.spec() != self.inputs[1].spec() || by_rows(points.spec()) != self.working {
+        if points.spec() != self.inputs[1].spec() || row_sharding(points.spec()) != self.working {
             return Ok(false);
         }
         let here = self.inputs.chunks(2).all(|pair| pair[0].local.id() == pair[1].local.id());
@@ -113,7 +113,7 @@ impl<'a> Call<'a> {
         if let Some(batch) = &batch {
             self.check_batch(batch, ["points", "queries"][input])?;
         }
-        let ids = match sharding.axis_of(0).zip(sharding.split_of(0)) {
+        let ids = match sharding.sharded(0) {
             Some((_, split)) if split.is_scattered() => {
                 Ids::List(id_tensor(&tensor.spec().global_ids(0), tensor.device())?)
             }

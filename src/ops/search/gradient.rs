@@ -2,7 +2,7 @@
 
 use candle_core::Tensor;
 
-use super::call::by_rows;
+use super::call::row_sharding;
 use super::options::Settings;
 use crate::dispatch::Backward;
 use crate::error::Result;
@@ -21,7 +21,7 @@ pub(super) fn of_distances(
     [indices, distances]: [usize; 2],
 ) -> Result<Vec<Option<ShardTensor>>> {
     let (points, indices) = (backward.input(0)?, backward.output(indices)?);
-    let points = points.redistribute(by_rows(points.spec()))?;
+    let points = points.redistribute(row_sharding(points.spec()))?;
     let queries = backward.input(1)?.redistribute(sharding)?;
     let weights = backward.grad_of(distances)?.redistribute(indices.sharding())?;
 

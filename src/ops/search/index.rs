@@ -35,6 +35,7 @@ pub struct SearchIndex {
 
 impl SearchIndex {
     /// Indexes `[points, dim]` points. The options hold for every search. Communicates.
+    #[track_caller]
     pub fn new(points: &ShardTensor, options: &SearchOptions) -> Result<Self> {
         let mut options = options.clone();
         let batch = options.batches.as_ref().map(|[of_points, _]| of_points);
@@ -75,16 +76,19 @@ impl SearchIndex {
     }
 
     /// See [`ShardTensor::knn`]. Communicates.
+    #[track_caller]
     pub fn knn(&self, queries: &ShardTensor, k: usize) -> Result<Neighbors> {
         self.points.knn_with(queries, k, &self.options)
     }
 
     /// See [`ShardTensor::radius`]. Communicates.
+    #[track_caller]
     pub fn radius(&self, queries: &ShardTensor, radius: f64) -> Result<RaggedNeighbors> {
         self.points.radius_with(queries, radius, &self.options)
     }
 
     /// See [`ShardTensor::radius_count`]. Communicates.
+    #[track_caller]
     pub fn radius_count(&self, queries: &ShardTensor, radius: f64) -> Result<ShardTensor> {
         self.points.radius_count(queries, radius, &self.options)
     }

@@ -39,6 +39,7 @@ impl ShardTensor {
     /// })?;
     /// # Ok::<(), shardtensor::Error>(())
     /// ```
+    #[track_caller]
     pub fn knn(&self, queries: &Self, k: usize) -> Result<Neighbors> {
         self.knn_with(queries, k, &SearchOptions::new())
     }
@@ -46,6 +47,7 @@ impl ShardTensor {
     /// [`knn`](Self::knn) with options. Communicates.
     ///
     /// Where a batch has fewer than `k` points, its rows end with -1 and infinity.
+    #[track_caller]
     pub fn knn_with(&self, queries: &Self, k: usize, options: &SearchOptions) -> Result<Neighbors> {
         let (op, inputs) = (Knn::new(k, options), options.inputs(self, queries));
         let method = dispatch::handler_for(&op, &inputs)?;

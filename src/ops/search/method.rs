@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use super::call::by_rows;
+use super::call::row_sharding;
 use crate::error::{Error, Result};
 use crate::tensor::Spec;
 
@@ -26,7 +26,7 @@ impl Method {
 
     /// The name of the handler for these points and queries, which want about `k` neighbors each.
     pub(super) fn handler(self, points: &Spec, queries: &Spec, k: usize) -> &'static str {
-        match (self, by_rows(points).split_of(0)) {
+        match (self, row_sharding(points).split_of(0)) {
             (_, None) => "local",
             (Self::Auto, Some(split))
                 if routing_pays(points, split.parts(), split.is_scattered(), queries, k) =>

@@ -1,8 +1,4 @@
-//! Exact neighbor search: [`ShardTensor::knn`](crate::ShardTensor::knn),
-//! [`ShardTensor::radius`](crate::ShardTensor::radius), and a [`SearchIndex`] for many calls.
-//!
-//! Neighbors are ordered by (squared distance, index), and every method, split and device gives
-//! the same bits.
+//! Neighbor search: its ops, and the ring and routed methods that run them.
 
 mod call;
 mod engine;

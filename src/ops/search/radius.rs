@@ -30,8 +30,7 @@ pub struct RaggedNeighbors {
     pub indices: ShardTensor,
     /// `[entries]`: Euclidean distances in the points' dtype, differentiable in both inputs.
     pub distances: ShardTensor,
-    /// The number of points, which the indices do not tell.
-    pub points: usize,
+
     /// The handler that ran: `local`, `ring` or `routed`.
     pub method: &'static str,
 }
@@ -55,11 +54,13 @@ impl ShardTensor {
     /// })?;
     /// # Ok::<(), shardtensor::Error>(())
     /// ```
+    #[track_caller]
     pub fn radius(&self, queries: &Self, radius: f64) -> Result<RaggedNeighbors> {
         self.radius_with(queries, radius, &SearchOptions::new())
     }
 
     /// [`radius`](Self::radius) with options. Communicates.
+    #[track_caller]
     pub fn radius_with(
         &self,
         queries: &Self,
@@ -71,11 +72,12 @@ impl ShardTensor {
         let outputs = dispatch::call_many(op, &inputs)?.try_into();
         let [offsets, indices, distances] = outputs
             .map_err(|_| Error::invalid(Radius::NAME, "a handler must give three tensors"))?;
-        Ok(RaggedNeighbors { offsets, indices, distances, points: self.dims()[0], method })
+        Ok(RaggedNeighbors { offsets, indices, distances, method })
     }
 
     /// How many neighbors [`radius_with`](Self::radius_with) would give each query, as an i64
     /// vector that is sharded like their rows. Communicates.
+    #[track_caller]
     pub fn radius_count(
         &self,
         queries: &Self,
@@ -105,6 +107,31 @@ impl Radius {
     /// The op for a call with these arguments. Does not communicate.
     pub fn new(radius: f64, options: &SearchOptions) -> Self {
         Self { radius, only_count: false, settings: options.settings.clone() }
+    }
+
+    /// The greatest distance of a neighbor. Does not communicate.
+    pub fn radius(&self) -> f64 {
+        self.radius
+    }
+
+    /// How many of the nearest are kept, if not all. Does not communicate.
+    pub fn max_neighbors(&self) -> Option<usize> {
+        self.settings.max_neighbors
+    }
+
+    /// Whether the only output is the counts. Does not communicate.
+    pub fn only_counts(&self) -> bool {
+        self.only_count
+    }
+
+    /// Whether query `i` leaves out point `i`. Does not communicate.
+    pub fn excludes_self(&self) -> bool {
+        self.settings.exclude_self
+    }
+
+    /// The period of each axis, if space is periodic. Does not communicate.
+    pub fn periods(&self) -> Option<&[f64]> {
+        self.settings.periods.as_deref()
     }
 
     fn handler(&self, inputs: &[&Spec]) -> &'static str {

@@ -1,6 +1,7 @@
 //! What the tests share.
 
 pub mod allocations;
+pub mod job;
 pub mod mpi;
 pub mod random;
 
@@ -15,9 +16,12 @@ pub fn launcher(ranks: usize) -> Launcher {
     Launcher::new().ranks(mpi::size().unwrap_or(ranks)).timeout(Duration::from_secs(120))
 }
 
-/// Runs a job that must succeed on each number of ranks. Under `mpirun` it runs once, on all.
+/// Runs a job that must succeed on each number of ranks. Under `mpirun` it runs once, on all, and
+/// `SHARDTENSOR_TEST_RANKS` replaces the numbers.
 #[track_caller]
 pub fn on_ranks(counts: &[usize], program: impl Fn(&World) -> Result<()> + Sync) {
+    let forced = std::env::var("SHARDTENSOR_TEST_RANKS").ok().map(|ranks| [ranks.parse().unwrap()]);
+    let counts = forced.as_ref().map_or(counts, |forced| forced);
     for &ranks in &counts[..if mpi::size().is_some() { 1 } else { counts.len() }] {
         if let Err(error) = launcher(ranks).run(&program) {
             panic!("on {ranks} ranks: {error}");

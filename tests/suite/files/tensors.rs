@@ -107,11 +107,7 @@ fn the_file_is_the_same_for_any_ranks_and_sharding() {
                 .collect::<Result<Vec<_>>>()?;
             sharded.push((
                 "scalar",
-                ShardTensor::from_full(
-                    &counting(0, &[]),
-                    &mesh,
-                    Sharding::replicated(mesh.shape().len()),
-                )?,
+                ShardTensor::from_full(&counting(0, &[]), &mesh, mesh.replicated())?,
             ));
             sharded.rotate_left(ranks);
             write_safetensors(

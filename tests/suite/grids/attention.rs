@@ -63,10 +63,11 @@ fn memory_is_linear_in_the_length() {
                 .requires_grad();
             let step = || x.scaled_dot_product_attention(&x, &x, true, None)?.sum_all()?.backward();
             let (gradients, allocated) = measure(step);
-            gradients.map(|_| allocated.largest)
+            gradients.map(|_| allocated.peak)
         };
-        launcher(2).threads_per_rank(1).run(run).unwrap()[0]
+        launcher(2).threads_per_rank(1).run(run).unwrap().into_iter().max().unwrap()
     };
     // The scores between two shares would take 16 MiB.
-    assert!((1..4 << 20).contains(&peak(4096)));
+    let (short, long) = (peak(2048), peak(4096));
+    assert!(0 < short && long <= 2 * short && long < 4 << 20, "{short} {long}");
 }

@@ -179,3 +179,44 @@ fn bad_calls_say_what_is_wrong() {
         Ok(())
     });
 }
+
+#[test]
+fn a_pool_over_a_whole_dim_is_a_reduction_and_long_windows_keep_their_digits() {
+    on_threads(4, |world| {
+        let x = split(&Tensor::full(0.1f32, (1, 1, 40_000), &Device::Cpu)?, world, 2)?;
+        assert!(bytes_moved(world, || x.avg_pool1d(40_000, 1)?.full_tensor())? < 100);
+        assert!(bytes_moved(world, || x.max_pool1d(40_000, 1)?.full_tensor())? < 400);
+        assert_close(&values(&x.avg_pool1d(39_999, 1)?.full_tensor()?), &[0.1; 2], 1e-7);
+        Ok(())
+    });
+}
+
+#[test]
+fn resizing_follows_candle_where_rounding_and_infinity_decide() {
+    on_ranks(&[3], |world| {
+        let whole = counting(0, &[1, 1, 18]);
+        let resized = split(&whole, world, 2)?.upsample_nearest1d(66)?;
+        assert_same(&resized.full_tensor()?, &whole.upsample_nearest1d(66)?);
+        let whole = Tensor::new(&[[[[1., f64::INFINITY]]]], &Device::Cpu)?;
+        assert_same(
+            &split(&whole, world, 3)?.upsample_bilinear2d(1, 2, false)?.full_tensor()?,
+            &whole,
+        );
+        Ok(())
+    });
+}
+
+#[test]
+fn one_rank_may_plan_a_halo_and_few_heads_of_keys_leave_no_rank_idle() {
+    on_threads(2, |world| {
+        let queries = split(&sample(&[1, 4, 6, 2], 1), world, 1)?;
+        if world.rank() == 0 {
+            drop(Halo::new(queries.spec()).along(1, 1, 1, Boundary::Zeros)?);
+        }
+        let keys = replicated(&sample(&[1, 1, 6, 2], 2), world)?;
+        let y = queries.scaled_dot_product_attention(&keys, &keys, false, None)?;
+        assert_eq!(y.to_local()?.elem_count(), y.elem_count() / 2);
+        assert_fails(keys.irfft(usize::MAX, 2), &[]);
+        Ok(())
+    });
+}

@@ -1,0 +1,143 @@
+//! A thread that acts for ranks that cannot: those stuck in MPI, stalled in the program's own code,
+//! or stopped by a signal.
+
+use std::fmt::Display;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Once};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use super::communicator::Communicator;
+use super::endpoint::Endpoint;
+use super::signals;
+
+const ROUND: Duration = Duration::from_millis(50);
+
+/// A launcher kills all processes when the first ends, so the others give rank 0 time to speak.
+const DEFERENCE: Duration = Duration::from_millis(300);
+
+/// The ranks of this process's jobs.
+static RANKS: Mutex<Vec<Arc<Endpoint>>> = Mutex::new(Vec::new());
+
+/// The blocking calls in progress: what each is, its start and its limit.
+static WATCHED: Mutex<Vec<(&'static str, Instant, Duration)>> = Mutex::new(Vec::new());
+
+static LITTER: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+
+/// While it lives, the sentry looks after a rank.
+pub(crate) struct Sentry(Arc<Endpoint>);
+
+impl Sentry {
+    pub fn post(world: &Communicator) -> Self {
+        start();
+        let mut ranks = RANKS.lock();
+        ranks.push(world.endpoint.clone());
+        signals::hold();
+        Self(world.endpoint.clone())
+    }
+}
+
+impl Drop for Sentry {
+    fn drop(&mut self) {
+        let mut ranks = RANKS.lock();
+        ranks.retain(|rank| !Arc::ptr_eq(rank, &self.0));
+        if ranks.is_empty() {
+            signals::release();
+        }
+    }
+}
+
+/// A file that is removed when this is dropped, or before that if the job ends the process.
+pub(crate) struct Litter(PathBuf);
+
+impl Litter {
+    pub fn new(path: PathBuf) -> Self {
+        LITTER.lock().push(path.clone());
+        Self(path)
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+}
+
+impl Drop for Litter {
+    fn drop(&mut self) {
+        let _ = std::fs::remove_file(&self.0);
+        LITTER.lock().retain(|path| *path != self.0);
+    }
+}
+
+/// Runs a call that cannot be interrupted, and ends the process if it takes longer than `timeout`.
+/// The launcher ends the rest.
+pub(super) fn watch<T>(what: &'static str, timeout: Duration, call: impl FnOnce() -> T) -> T {
+    start();
+    let entry = (what, Instant::now(), timeout);
+    WATCHED.lock().push(entry);
+    let result = call();
+    WATCHED.lock().retain(|other| *other != entry);
+    result
+}
+
+/// What comes before a job ends its process. It writes past a test harness, which would keep the
+/// message for later.
+pub(crate) fn last_words(error: impl Display) {
+    sweep();
+    let _ = std::io::stderr().write_all(format!("error: {error}\n").as_bytes());
+}
+
+fn sweep() {
+    LITTER.lock().iter().for_each(|path| drop(std::fs::remove_file(path)));
+}
+
+fn start() {
+    static STARTED: Once = Once::new();
+    STARTED.call_once(|| drop(std::thread::spawn(patrol)));
+}
+
+fn patrol() {
+    loop {
+        std::thread::sleep(ROUND);
+        let (ranks, watched) = (RANKS.lock(), WATCHED.lock().first().copied());
+        if let Some(signal) = signals::caught() {
+            stop(&ranks, signal);
+        }
+        match watched {
+            Some((what, start, limit)) if start.elapsed() > limit => time_out(&ranks, what, limit),
+            Some(_) => {}
+            None => ranks.iter().for_each(|rank| rank.look_for_timeout()),
+        }
+    }
+}
+
+fn stop(ranks: &[Arc<Endpoint>], signal: &str) -> ! {
+    match ranks.iter().find(|rank| rank.transport.rank() == 0) {
+        Some(first) => {
+            let whereabouts = first.journal.lock().whereabouts();
+            last_words(format_args!("rank 0: stopped by {signal} {whereabouts}"));
+        }
+        None => {
+            sweep();
+            std::thread::sleep(DEFERENCE);
+        }
+    }
+    signals::end_process()
+}
+
+fn time_out(ranks: &[Arc<Endpoint>], what: &str, limit: Duration) -> ! {
+    let (mut who, mut whereabouts) = (String::new(), String::new());
+    if let Some(stuck) = ranks.iter().find(|rank| rank.transport.name() == "mpi") {
+        let (rank, mut journal) = (stuck.transport.rank(), stuck.journal.lock());
+        journal.print_once(rank);
+        (who, whereabouts) = (format!("rank {rank}: "), format!(", {}", journal.whereabouts()));
+    }
+    let seconds = limit.as_secs_f64();
+    last_words(format_args!(
+        "{who}timed out after {seconds} s in {what}{whereabouts} (SHARDTENSOR_TIMEOUT sets the limit)"
+    ));
+    // The other ranks are about to time out too, and have journals of their own to print.
+    std::thread::sleep(DEFERENCE);
+    signals::end_process()
+}

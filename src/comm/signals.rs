@@ -1,0 +1,61 @@
+//! Holds back Ctrl-C and `SIGTERM` during a job, for the moment that it takes to tidy up.
+
+use std::ffi::c_int;
+use std::sync::atomic::{AtomicI32, Ordering};
+
+const SIGNALS: [(c_int, &str); 2] = [(libc::SIGINT, "Ctrl-C"), (libc::SIGTERM, "SIGTERM")];
+
+static CAUGHT: AtomicI32 = AtomicI32::new(0);
+
+extern "C" fn note(signal: c_int) {
+    // A handler that the program installed later may call the one that it replaced.
+    if handler(signal) == ours() {
+        CAUGHT.store(signal, Ordering::Relaxed);
+    }
+}
+
+fn ours() -> libc::sighandler_t {
+    note as extern "C" fn(c_int) as libc::sighandler_t
+}
+
+fn handler(signal: c_int) -> libc::sighandler_t {
+    // SAFETY: a zeroed action is valid, and with no new one the call only reads.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &mut action);
+        action.sa_sigaction
+    }
+}
+
+fn replace(old: libc::sighandler_t, new: libc::sighandler_t) {
+    for (signal, _) in SIGNALS.into_iter().filter(|&(signal, _)| handler(signal) == old) {
+        // SAFETY: `new` is the default or `note`, which does only what a handler may.
+        unsafe { libc::signal(signal, new) };
+    }
+}
+
+/// Catches the signals that the program neither handles nor ignores.
+pub(super) fn hold() {
+    replace(libc::SIG_DFL, ours());
+}
+
+pub(super) fn release() {
+    replace(ours(), libc::SIG_DFL);
+}
+
+/// The name of the signal that was caught.
+pub(super) fn caught() -> Option<&'static str> {
+    let caught = CAUGHT.load(Ordering::Relaxed);
+    SIGNALS.into_iter().find(|&(signal, _)| signal == caught).map(|(_, name)| name)
+}
+
+/// Ends the process as the caught signal would have, or else with status 1. Exit handlers do not
+/// run, as they would enter MPI again.
+pub(super) fn end_process() -> ! {
+    release();
+    // SAFETY: neither call takes a pointer. Raising 0 does nothing.
+    unsafe {
+        libc::raise(CAUGHT.load(Ordering::Relaxed));
+        libc::_exit(1)
+    }
+}

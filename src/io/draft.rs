@@ -1,0 +1,135 @@
+//! A file that all ranks write into, and that appears whole or not at all.
+
+use std::ffi::OsString;
+use std::fs::{File, Metadata};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{AtFlags, CWD, linkat};
+
+use super::team::agree;
+use crate::comm::{Communicator, Litter, host_name};
+use crate::{Mesh, Result};
+
+/// A file that vanishes unless it is published.
+///
+/// Where the ranks share a host it has no name, so that even `SIGKILL` leaves nothing. Otherwise it
+/// is hidden beside its target, and whichever rank outlives a failure removes it.
+pub(super) struct Draft {
+    pub file: File,
+    name: Option<Litter>,
+    /// Known to the first rank.
+    target: Option<Target>,
+}
+
+struct Target {
+    path: PathBuf,
+    mode: u32,
+}
+
+impl Draft {
+    /// Communicates.
+    pub fn begin(mesh: &Mesh, path: &Path) -> Result<Self> {
+        let comm = mesh.comm()?;
+        let target = agree(mesh, path, (comm.rank() == 0).then(|| Target::of(path)).transpose())?;
+        if let Some(file) = share_nameless(comm, target.as_ref().and_then(Target::nameless))? {
+            return Ok(Self { file, name: None, target });
+        }
+        let name = agree(mesh, path, target.as_ref().map(Target::named).transpose())?;
+        let text = name.as_ref().map(|name| OsString::from(name.path()));
+        let text = comm.share("file", &text)?.swap_remove(0).unwrap_or_default();
+        let name = name.unwrap_or_else(|| Litter::new(text.into()));
+        let unseen = |error| {
+            io::Error::other(format!(
+                "rank {} cannot open the file that rank 0 made: {error}",
+                comm.rank()
+            ))
+        };
+        let file =
+            agree(mesh, path, File::options().write(true).open(name.path()).map_err(unseen))?;
+        Ok(Self { file, name: Some(name), target })
+    }
+
+    /// Gives the file its name once every rank has its part on disk. Communicates.
+    pub fn publish(self, mesh: &Mesh, path: &Path) -> Result<()> {
+        agree(mesh, path, self.file.sync_data())?;
+        let rename = |target: &Target| match &self.name {
+            Some(name) => std::fs::rename(name.path(), &target.path),
+            None => {
+                let link = |name: &Path| {
+                    Ok(linkat(CWD, address(&self.file), CWD, name, AtFlags::SYMLINK_FOLLOW)?)
+                };
+                std::fs::rename(target.beside(link)?.path(), &target.path)
+            }
+        };
+        agree(mesh, path, self.target.as_ref().map_or(Ok(()), rename))
+    }
+}
+
+impl Target {
+    fn of(path: &Path) -> io::Result<Self> {
+        let old = path.metadata().ok();
+        if old.as_ref().is_some_and(|old| !old.is_file()) {
+            return Err(io::Error::other("exists, and is not a regular file"));
+        }
+        // A link stays a link.
+        let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
+        Ok(Self { path, mode: old.map_or(0o666, |old| old.mode() & 0o7777) })
+    }
+
+    fn folder(&self) -> &Path {
+        self.path.parent().unwrap_or(&self.path)
+    }
+
+    fn nameless(&self) -> Option<File> {
+        #[cfg(target_os = "linux")]
+        return File::options()
+            .write(true)
+            .mode(self.mode)
+            .custom_flags(libc::O_TMPFILE)
+            .open(self.folder())
+            .ok();
+        #[cfg(not(target_os = "linux"))]
+        None
+    }
+
+    fn named(&self) -> io::Result<Litter> {
+        self.beside(|name| {
+            File::options().write(true).mode(self.mode).create_new(true).open(name).map(drop)
+        })
+    }
+
+    /// A fresh hidden name, which `make` gives to a file.
+    fn beside(&self, make: impl Fn(&Path) -> io::Result<()>) -> io::Result<Litter> {
+        let unfit = |error: io::Error| {
+            io::Error::other(format!(
+                "cannot write in {}: {}",
+                self.folder().display(),
+                error.kind()
+            ))
+        };
+        let mut names = tempfile::Builder::new();
+        let made = names.prefix(".shardtensor-").suffix(".part").make_in(self.folder(), make);
+        Ok(Litter::new(made.map_err(unfit)?.into_temp_path().keep()?))
+    }
+}
+
+/// The path by which the processes of a host reach an open file.
+fn address(file: &File) -> String {
+    format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd())
+}
+
+/// Opens the first rank's nameless file on every rank, if all can reach it. Communicates.
+fn share_nameless(comm: &Communicator, first: Option<File>) -> Result<Option<File>> {
+    let identity =
+        |file: io::Result<Metadata>| file.ok().map(|file| (host_name(), file.dev(), file.ino()));
+    let offer = first.as_ref().and_then(|file| Some((identity(file.metadata())?, address(file))));
+    let mine = comm.share("file", &offer)?.swap_remove(0).and_then(|(theirs, path)| {
+        identity(std::fs::metadata(&path)).filter(|mine| *mine == theirs)?;
+        File::options().write(true).open(path).ok()
+    });
+    let reached = comm.share("file", &mine.is_some())?;
+    Ok(mine.filter(|_| !reached.contains(&false)))
+}

@@ -1,0 +1,40 @@
+//! Lets a number stand for a tensor.
+
+use candle_core::{Device, Tensor, WithDType};
+
+use crate::error::{Error, Result};
+use crate::local::unary::convert;
+use crate::tensor::ShardTensor;
+
+/// A tensor of the same shape, or a number, as the other side of a comparison, `minimum`,
+/// `maximum` or `clamp`.
+pub trait Operand: Beside {}
+
+impl<T: Beside> Operand for T {}
+
+/// Not exported, which keeps other crates from implementing [`Operand`].
+pub trait Beside {
+    /// As a tensor that broadcasts to `like`.
+    fn beside(self, op: &'static str, like: &ShardTensor) -> Result<ShardTensor>;
+}
+
+impl Beside for &ShardTensor {
+    fn beside(self, op: &'static str, like: &ShardTensor) -> Result<ShardTensor> {
+        if self.dims() != like.dims() {
+            let reason = format!(
+                "the shapes {:?} and {:?} differ; `broadcast_{op}` broadcasts them",
+                like.dims(),
+                self.dims()
+            );
+            return Err(Error::invalid(op, reason));
+        }
+        Ok(self.clone())
+    }
+}
+
+impl<T: WithDType> Beside for T {
+    fn beside(self, _: &'static str, like: &ShardTensor) -> Result<ShardTensor> {
+        let scalar = convert(&Tensor::new(self, &Device::Cpu)?, like.dtype())?;
+        ShardTensor::from_full(&scalar, like.mesh(), like.mesh().replicated())
+    }
+}

@@ -1,0 +1,105 @@
+//! One file of Chrome's trace events, to which all ranks append as they go. It is whole after each
+//! append, so a job that is killed leaves a timeline too.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant, SystemTime};
+
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+
+use super::recorder::Work;
+use super::site::Site;
+
+const HEAD: &str = "{\"traceEvents\":[";
+const TAIL: &str = "\n]}\n";
+
+/// Events wait until there are so many bytes of them, or for so long.
+const BATCH: (usize, Duration) = (1 << 20, Duration::from_secs(1));
+
+/// One rank's track.
+pub(crate) struct Timeline {
+    /// Gone after a failed write: a full disk should not end the job that is being watched.
+    file: Option<File>,
+    /// Perfetto takes process 0 for the idle one.
+    process: usize,
+    /// When it was opened, and that moment on the file's clock.
+    opened: (Instant, Duration),
+    /// Each begins with a comma.
+    events: String,
+    written: Instant,
+}
+
+impl Timeline {
+    /// Empties the file unless an earlier job of this process did, and gives its time zero.
+    pub fn create(path: &Path) -> io::Result<SystemTime> {
+        static CREATED: Mutex<BTreeMap<PathBuf, SystemTime>> = Mutex::new(BTreeMap::new());
+        let mut created = CREATED.lock();
+        if !created.contains_key(path) || !path.exists() {
+            std::fs::write(path, [HEAD, TAIL].concat())?;
+            created.insert(path.into(), SystemTime::now());
+        }
+        Ok(created[path])
+    }
+
+    pub fn open(path: &Path, zero: SystemTime, rank: usize) -> io::Result<Self> {
+        let (file, now) = (Some(File::options().write(true).open(path)?), Instant::now());
+        let opened = (now, zero.elapsed().unwrap_or_default());
+        let mut timeline =
+            Self { file, process: rank + 1, opened, events: String::new(), written: now };
+        let name = format!("rank {rank}");
+        timeline.push(json!({"ph": "M", "name": "process_name", "args": {"name": name}}));
+        Ok(timeline)
+    }
+
+    pub(super) fn add(&mut self, work: Work, start: Instant, elapsed: Duration, bytes: u64) {
+        let micros = |time: Duration| time.as_nanos() as f64 / 1e3;
+        let source = Site::current().map(|site| site.to_string());
+        let (category, args) = if work.communicates {
+            ("comm", json!({"bytes": bytes, "source": source}))
+        } else {
+            ("op", json!({"handler": work.handler, "source": source}))
+        };
+        let (ts, dur) = (micros(start - self.opened.0 + self.opened.1), micros(elapsed));
+        self.push(
+            json!({"ph": "X", "name": work.name, "cat": category, "ts": ts, "dur": dur, "args": args}),
+        );
+        if self.events.len() > BATCH.0 || self.written.elapsed() > BATCH.1 {
+            self.flush();
+        }
+    }
+
+    fn push(&mut self, mut event: Value) {
+        (event["pid"], event["tid"]) = (self.process.into(), self.process.into());
+        self.events += &format!(",\n{event}");
+    }
+
+    fn flush(&mut self) {
+        let events = std::mem::take(&mut self.events);
+        if let Some(file) = self.file.as_ref().filter(|_| !events.is_empty())
+            && let Err(error) = append(file, &events)
+        {
+            eprintln!("warning: the timeline of rank {} stops here: {error}", self.process - 1);
+            self.file = None;
+        }
+        self.written = Instant::now();
+    }
+}
+
+impl Drop for Timeline {
+    fn drop(&mut self) {
+        self.flush();
+    }
+}
+
+/// A lock, and not `O_APPEND`, orders the ranks: it also works over NFS.
+fn append(file: &File, events: &str) -> io::Result<()> {
+    file.lock()?;
+    let end = file.metadata()?.len().saturating_sub(TAIL.len() as u64);
+    let events = if end == HEAD.len() as u64 { &events[1..] } else { events };
+    let written = file.write_all_at([events, TAIL].concat().as_bytes(), end);
+    file.unlock().and(written)
+}
