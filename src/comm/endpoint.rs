@@ -362,7 +362,8 @@ impl Line<'_> {
     fn file(&mut self, mail: Mail) -> Result<()> {
         match mail.letter {
             Letter::Poison(failure) => {
-                return Err(self.state.failure.insert(failure).clone().into());
+                self.fail(failure);
+ return self.check();
             }
             // They concern a wait that is over.
             Letter::Probe(_) | Letter::Blame { .. } => {}
@@ -414,8 +415,13 @@ impl Line<'_> {
             // A rank that cannot be told finds out by its timeout.
             let _ = self.transport.post(to, Letter::Poison(failure.clone()), vec![]);
         }
-        self.state.failure = Some(failure);
-    }
+        self.fail(failure);
+}
+
+fn fail(&mut self, failure: Failure) {
+self.state.failure = Some(failure);
+self.journal.lock().failed = true;
+}
 
     fn peer(&mut self, rank: usize) -> &mut Peer {
         self.state.peers.entry(rank).or_default()

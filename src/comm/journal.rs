@@ -16,7 +16,9 @@ pub(super) struct Journal {
     open: bool,
     /// The rank that it waits for.
     pub awaited: Option<usize>,
-    printed: bool,
+    /// Whether the rank knows that the job has failed.
+ pub failed: bool,
+ printed: bool,
 }
 
 pub(super) struct Entry {
@@ -48,7 +50,7 @@ impl Journal {
     pub fn whereabouts(&self) -> String {
         match (self.last(), self.open, self.awaited) {
             (None, ..) => "before it communicated".into(),
-            (Some(last), false, _) => format!("since {last}"),
+            (Some(last), false, _) => format!("after {last}"),
             (Some(last), true, None) => format!("in {last}"),
             (Some(last), true, Some(rank)) => format!("in {last}, waiting for rank {rank}"),
         }
