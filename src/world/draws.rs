@@ -1,33 +1,43 @@
 //! Counts random draws, so that every rank names the same stream for the same draw.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use super::mesh::Mesh;
 use super::rank::World;
 use crate::fingerprint::fingerprint;
 use crate::local::generate::Stream;
 
+/// A seed, and how often it has drawn. Checkpoints hold these, so their streams must never change.
+type Counter = (u64, u64);
+
 #[derive(Clone, Default)]
 pub(crate) struct Draws {
-    /// For each source of random numbers, its seed and how often it has drawn.
-    sources: HashMap<u64, (u64, u64)>,
-    /// The last seed set, from which a mesh starts that has not drawn yet.
-    seed: u64,
+    /// By the mesh's ranks in ascending order. No ranks stand for all, however many those are.
+    pub meshes: HashMap<Vec<usize>, Counter>,
+    /// Where a mesh starts that has not drawn yet.
+    pub start: Counter,
+    /// By the layer's first seed, and an id from just before it was made.
+    pub layers: BTreeMap<(u64, u64), Counter>,
+    calls: HashMap<u64, u64>,
+}
+
+fn advance((seed, count): &mut Counter) -> Stream {
+    *count = count.wrapping_add(1);
+    Stream(fingerprint((*seed, *count)))
 }
 
 impl World {
-    /// The next stream of a source, which starts from `seed` when it first draws.
+    /// The next stream of the layer with this id and seed. Its counter is the last that was opened
+    /// with that seed before it.
     pub(crate) fn next_stream(&self, source: u64, seed: u64) -> Stream {
-        let mut draws = self.draws();
-        let (seed, count) = draws.sources.entry(source).or_insert((seed, 0));
-        *count += 1;
-        Stream(fingerprint((*seed, *count)))
+        let layers = &mut self.draws().layers;
+        let opened = layers.range((seed, 0)..=(seed, source)).next_back().map(|(&key, _)| key);
+        advance(layers.entry(opened.unwrap_or((seed, source))).or_insert((seed, 0)))
     }
 
     /// Numbers the calls of a layer from 1. A call that is recomputed gets its old number.
     pub(crate) fn next_call(&self, source: u64) -> u64 {
-        self.next_stream(source, 0);
-        self.draws().sources[&source].1
+        *self.draws().calls.entry(source).and_modify(|count| *count += 1).or_insert(1)
     }
 }
 
@@ -39,16 +49,20 @@ impl Mesh {
     /// it is all of it; seed it before it draws to get the same numbers in both cases.
     pub fn set_seed(&self, seed: u64) {
         let mut draws = self.world().draws();
-        draws.sources.insert(self.source(), (seed, 0));
-        draws.seed = seed;
+        draws.meshes.insert(self.source(), (seed, 0));
+        draws.start = (seed, 0);
     }
 
     pub(crate) fn next_stream(&self) -> Stream {
-        let seed = self.world().draws().seed;
-        self.world().next_stream(self.source(), seed)
+        let mut draws = self.world().draws();
+        let start = draws.start;
+        advance(draws.meshes.entry(self.source()).or_insert(start))
     }
 
-    fn source(&self) -> u64 {
-        self.ranks().iter().fold(0, |source, rank| source ^ fingerprint(rank))
+    fn source(&self) -> Vec<usize> {
+        let whole = self.size() == self.world().size();
+        let mut ranks = if whole { Vec::new() } else { self.ranks().to_vec() };
+        ranks.sort_unstable();
+        ranks
     }
 }
