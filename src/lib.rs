@@ -6,6 +6,7 @@
 //! `mpirun`.
 
 mod autograd;
+pub mod checkpoint;
 pub mod comm;
 pub mod dispatch;
 mod error;
@@ -51,6 +52,7 @@ pub mod search {
 /// The pages whose programs `cargo test` runs.
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/checkpoints.md")]
 #[doc = include_str!("../docs/concepts.md")]
 #[doc = include_str!("../docs/handlers.md")]
 #[doc = include_str!("../docs/training.md")]

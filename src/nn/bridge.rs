@@ -15,6 +15,9 @@ use crate::tensor::ShardTensor;
 ///
 /// It sees one share at a time, so an optimizer that looks at a whole tensor, say at its norm,
 /// needs replicated parameters.
+///
+/// It cannot go into a [checkpoint](crate::checkpoint), as candle's optimizers keep their state
+/// private. The weights can, but after a resume the moments start again from zero.
 pub struct CandleOptimizer<O> {
     inner: O,
     /// With a copy of the share for candle to overwrite, unless that is empty.

@@ -4,9 +4,10 @@ use candle_core::DType;
 
 use super::param::Param;
 use crate::autograd::{Gradients, finish_sums};
+use crate::checkpoint::{Checkpoint, Contents, Loaded, State, Stored};
 use crate::error::Result;
 use crate::local::number::accumulator;
-use crate::tensor::ShardTensor;
+use crate::tensor::{ShardTensor, Spec};
 
 /// Changes parameters by their gradients.
 pub trait Optimizer {
@@ -165,6 +166,84 @@ impl Optimizer for AdamW {
         self.rate = rate;
     }
 }
+
+/// The names under which checkpoints hold an optimizer's state. They are part of the format.
+struct Names {
+    optimizer: &'static str,
+    moments: &'static [&'static str],
+}
+
+impl Names {
+    fn of(&self, what: &str, slot: &Slot) -> String {
+        format!("optimizer.{}.{what}.{}", self.optimizer, slot.param.name())
+    }
+
+    fn moments(&self, slot: &Slot) -> Vec<String> {
+        self.moments.iter().map(|moment| self.of(moment, slot)).collect()
+    }
+
+    /// The rate goes with each parameter, so that several optimizers can share a checkpoint.
+    fn list(&self, slots: &[Slot], rate: f64, contents: &mut Contents) {
+        for slot in slots {
+            contents.numbers.push((self.of("step", slot), slot.steps as u64));
+            contents.numbers.push((self.of("lr", slot), rate.to_bits()));
+            contents.tensors.extend(self.moments(slot).into_iter().zip(slot.moments.clone()));
+        }
+    }
+
+    fn wanted(&self, slots: &[Slot], saved: &Checkpoint) -> Result<Vec<(String, Spec)>> {
+        let mut wanted = Vec::new();
+        for slot in slots {
+            saved.number(&self.of("step", slot)).and(saved.number(&self.of("lr", slot)))?;
+            // A parameter that has had no gradient has no moments.
+            if self.moments(slot).iter().any(|name| saved.has_tensor(name)) {
+                let value = slot.param.tensor();
+                let wide = accumulator(value.dtype());
+                let spec = Spec::new(value.shape(), wide, value.mesh(), value.sharding())?;
+                wanted.extend(self.moments(slot).into_iter().map(|name| (name, spec.clone())));
+            }
+        }
+        Ok(wanted)
+    }
+
+    fn put(
+        &self,
+        slots: &mut [Slot],
+        rate: &mut f64,
+        saved: &Checkpoint,
+        loaded: &Loaded,
+    ) -> Result<()> {
+        for slot in slots {
+            *rate = f64::from_bits(saved.number(&self.of("lr", slot))?);
+            slot.steps = saved.number(&self.of("step", slot))?.try_into().unwrap_or(i32::MAX);
+            slot.moments =
+                self.moments(slot).iter().filter_map(|name| loaded.get(name).cloned()).collect();
+        }
+        Ok(())
+    }
+}
+
+macro_rules! stored_as {
+    ($type:ty, $names:expr) => {
+        impl State for $type {}
+
+        impl Stored for $type {
+            fn list_state(&self, contents: &mut Contents) {
+                $names.list(&self.slots, self.rate, contents);
+            }
+
+            fn wanted_state(&self, saved: &Checkpoint) -> Result<Vec<(String, Spec)>> {
+                $names.wanted(&self.slots, saved)
+            }
+
+            fn put_state(&mut self, saved: &Checkpoint, loaded: &Loaded) -> Result<()> {
+                $names.put(&mut self.slots, &mut self.rate, saved, loaded)
+            }
+        }
+    };
+}
+stored_as!(Sgd, Names { optimizer: "sgd", moments: &["momentum_buffer"] });
+stored_as!(AdamW, Names { optimizer: "adamw", moments: &["exp_avg", "exp_avg_sq"] });
 
 /// Scales the gradients of these parameters so that together their norm is at most `max_norm`,
 /// and gives the norm that they had. Communicates one number if any is sharded.

@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use parking_lot::RwLock;
 
+use crate::checkpoint::{Checkpoint, Contents, Loaded, State, Stored};
 use crate::error::{Result, ensure};
-use crate::tensor::{ShardTensor, tape};
+use crate::tensor::{ShardTensor, Spec, tape};
 
 /// A named weight whose value an optimizer replaces. Clones are the same parameter.
 ///
@@ -60,6 +61,22 @@ impl Param {
         ensure!(fits, "param", "cannot set {self:?} to {value}");
         *self.0.value.write() = value.moved(old.spec())?.as_leaf(self.0.id);
         Ok(())
+    }
+}
+
+impl State for Param {}
+
+impl Stored for Param {
+    fn list_state(&self, contents: &mut Contents) {
+        contents.tensors.push((self.name().into(), self.tensor()));
+    }
+
+    fn wanted_state(&self, _: &Checkpoint) -> Result<Vec<(String, Spec)>> {
+        Ok(vec![(self.name().into(), self.tensor().spec)])
+    }
+
+    fn put_state(&mut self, _: &Checkpoint, loaded: &Loaded) -> Result<()> {
+        self.set(&loaded[self.name()])
     }
 }
 

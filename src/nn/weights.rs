@@ -8,11 +8,12 @@ use candle_nn::VarBuilder;
 use parking_lot::Mutex;
 
 use super::param::Param;
+use crate::checkpoint::{Checkpoint, Contents, Loaded, State, Stored};
 use crate::error::{Error, Result, ensure};
 use crate::fingerprint::fingerprint;
 use crate::local::generate::Stream;
 use crate::sharding::{Along, Placement, Sharding};
-use crate::tensor::{ShardTensor, Spec};
+use crate::tensor::{ShardTensor, Spec, tape};
 use crate::world::Mesh;
 
 /// How a new parameter starts.
@@ -40,7 +41,24 @@ pub struct Weights<'a> {
     sharding: Sharding,
     prefix: String,
     params: Arc<Mutex<Vec<Param>>>,
+    random_layers: Arc<Mutex<Vec<RandomLayer>>>,
     pub(super) training: Arc<AtomicBool>,
+}
+
+/// A layer that draws random numbers.
+struct RandomLayer {
+    prefix: String,
+    /// How many were made under that prefix before it.
+    index: usize,
+    /// Under which the world counts its draws.
+    key: (u64, u64),
+}
+
+impl RandomLayer {
+    /// The names of its seed and its count in a checkpoint.
+    fn names(&self) -> [String; 2] {
+        ["seed", "count"].map(|what| format!("random.{what}.{}{}", self.prefix, self.index))
+    }
 }
 
 #[derive(Clone)]
@@ -63,7 +81,7 @@ impl<'a> Weights<'a> {
     }
 
     fn new(source: Source<'a>, dtype: DType, mesh: &Mesh) -> Self {
-        let (prefix, params) = Default::default();
+        let (prefix, params, random_layers) = Default::default();
         Self {
             source,
             mesh: mesh.clone(),
@@ -71,6 +89,7 @@ impl<'a> Weights<'a> {
             sharding: mesh.replicated(),
             prefix,
             params,
+            random_layers,
             training: Arc::new(true.into()),
         }
     }
@@ -139,13 +158,47 @@ impl<'a> Weights<'a> {
         self.training.store(training, Ordering::Relaxed);
     }
 
-    /// What random numbers under this prefix start from.
+    /// What random numbers under this prefix start from. It opens a counter for the layer that is
+    /// being made, which checkpoints then hold.
     pub(super) fn seed_here(&self) -> u64 {
-        fingerprint((self.seed(), &self.prefix))
+        let seed = fingerprint((self.seed(), &self.prefix));
+        let (key, mut layers) = ((seed, tape::next_id()), self.random_layers.lock());
+        let index = layers.iter().filter(|layer| layer.prefix == self.prefix).count();
+        layers.push(RandomLayer { prefix: self.prefix.clone(), index, key });
+        self.mesh.world().draws().layers.insert(key, (seed, 0));
+        seed
     }
 
     fn seed(&self) -> u64 {
         if let Source::Seed(seed) = self.source { seed } else { 0 }
+    }
+}
+
+impl State for Weights<'_> {}
+
+impl Stored for Weights<'_> {
+    fn list_state(&self, contents: &mut Contents) {
+        self.params().list_state(contents);
+        // A rank outside the mesh may have made a layer, but never runs it.
+        for layer in self.random_layers.lock().iter().filter(|_| self.mesh.coordinate().is_some()) {
+            let counter = self.mesh.world().draws().layers.get(&layer.key).copied();
+            let (seed, count) = counter.unwrap_or((layer.key.0, 0));
+            contents.numbers.extend(layer.names().into_iter().zip([seed, count]));
+        }
+    }
+
+    fn wanted_state(&self, saved: &Checkpoint) -> Result<Vec<(String, Spec)>> {
+        self.params().wanted_state(saved)
+    }
+
+    fn put_state(&mut self, saved: &Checkpoint, loaded: &Loaded) -> Result<()> {
+        for layer in self.random_layers.lock().iter() {
+            // A layer that the checkpoint does not know is new, and goes on as it is.
+            if let [Ok(seed), Ok(count)] = layer.names().map(|name| saved.number(&name)) {
+                self.mesh.world().draws().layers.insert(layer.key, (seed, count));
+            }
+        }
+        self.params().put_state(saved, loaded)
     }
 }
 

@@ -1,0 +1,132 @@
+//! Saves a checkpoint.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use super::fault::{agree, fault, on_root};
+use super::folder::{Transaction, draft_path};
+use super::manifest::Manifest;
+use super::part::{self, Report, file_order};
+use super::random::Random;
+use super::state::{Contents, State};
+use crate::error::{Result, ensure};
+use crate::world::World;
+
+const OP: &str = "save";
+
+/// Saves `state`, the step and the random generator in a folder, in place of the checkpoint that
+/// is there. Communicates: every rank of the world calls it, with the state that it has, which may
+/// lie on any meshes.
+///
+/// When it returns, the checkpoint is on disk. If it fails or is killed, the folder still holds a
+/// whole checkpoint if it held one before. It makes the folder, and leaves other files in it alone.
+pub fn save(
+    folder: impl AsRef<Path>,
+    world: &World,
+    step: usize,
+    state: &[&dyn State],
+) -> Result<()> {
+    let (folder, comm, mut contents) = (folder.as_ref(), world.comm(), Contents::default());
+    state.iter().for_each(|state| state.list_state(&mut contents));
+    comm.settle(OP, complaint(world, &contents))?;
+    let numbers = compare_offers(world, step, &contents)?;
+    let random = Random::gather(OP, world)?;
+    // One order for all ranks also keeps meshes that overlap from waiting for each other.
+    contents.tensors.sort_by_cached_key(|(name, tensor)| file_order(name, tensor.dtype()));
+
+    let mut transaction = on_root(comm, folder, || Transaction::begin(folder))?;
+    let save = comm.share(OP, &transaction.as_ref().map_or(0, |begun| begun.save))?[0];
+    let seen = draft_path(folder, save).metadata().map_err(|error| {
+        let rank = world.rank();
+        fault(folder, format!("rank {rank} does not see the folder that rank 0 does: {error}"))
+    });
+    agree(comm, folder, seen)?;
+    let reports = comm.share(OP, &part::write(world, folder, save, step, &contents.tensors)?)?;
+    let committed = transaction.as_mut().map_or(Ok(()), |transaction| {
+        let (parts, tensors) = Default::default();
+        let mut manifest = Manifest { save, step, parts, tensors, numbers, random };
+        fill(&mut manifest, reports);
+        transaction.commit(&manifest)
+    });
+    drop(transaction);
+    agree(comm, folder, committed)
+}
+
+/// What one rank can tell is wrong.
+fn complaint(world: &World, contents: &Contents) -> Option<String> {
+    let tensors = contents.tensors.iter().map(|(name, _)| name);
+    let numbers = contents.numbers.iter().map(|(name, _)| name);
+    if let Some(name) = repeated(tensors).or_else(|| repeated(numbers)) {
+        return Some(format!("two things are named {name:?}; give each model its own `pp`"));
+    }
+    contents.tensors.iter().find_map(|(name, tensor)| match name.as_str() {
+        "__metadata__" => Some(format!("safetensors does not allow the name {name:?}")),
+        _ => (tensor.mesh().world() != world).then(|| format!("{name:?} is of another job")),
+    })
+}
+
+pub(super) fn repeated<'a>(names: impl Iterator<Item = &'a String>) -> Option<&'a String> {
+    let mut names: Vec<_> = names.collect();
+    names.sort_unstable();
+    names.windows(2).find(|pair| pair[0] == pair[1]).map(|pair| pair[0])
+}
+
+/// What the ranks that hold a tensor must agree on.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+struct Offer {
+    mesh: u64,
+    ranks: usize,
+    spec: u64,
+    lineage: Option<u64>,
+}
+
+/// Checks that the ranks save the same things, and gives the numbers of them all.
+fn compare_offers(world: &World, step: usize, mine: &Contents) -> Result<BTreeMap<String, u64>> {
+    let offers = mine.tensors.iter().map(|(name, tensor)| {
+        let (mesh, spec) = (tensor.mesh(), tensor.spec().fingerprint());
+        let lineage = world.settings().checks.then_some(tensor.lineage);
+        (name.clone(), Offer { mesh: mesh.id(), ranks: mesh.size(), spec, lineage })
+    });
+    let all = world.comm().share(OP, &(step, offers.collect::<Vec<_>>(), mine.numbers.clone()))?;
+    let (step, mut tensors, mut numbers) = (all[0].0, BTreeMap::new(), BTreeMap::new());
+    for (rank, (theirs, offers, values)) in all.into_iter().enumerate() {
+        ensure!(theirs == step, OP, "the step is {step} on rank 0, but {theirs} on rank {rank}");
+        for (name, offer) in offers {
+            let (other, first, count) = tensors.entry(name.clone()).or_insert((rank, offer, 0));
+            *count += 1;
+            ensure!(
+                offer.mesh == first.mesh,
+                OP,
+                "ranks {other} and {rank} have {name:?} on different meshes; give each its own name"
+            );
+            ensure!(
+                (offer.spec, offer.lineage) == (first.spec, first.lineage),
+                OP,
+                "ranks {other} and {rank} have different tensors as {name:?}: they ran different ops, or were given replicated data that differs"
+            );
+        }
+        for (name, value) in values {
+            let first = *numbers.entry(name.clone()).or_insert(value);
+            ensure!(value == first, OP, "rank {rank} differs from the ranks before it in {name:?}");
+        }
+    }
+    for (name, (_, Offer { ranks, .. }, count)) in tensors {
+        ensure!(count == ranks, OP, "{name:?} lies on {ranks} ranks, but only {count} saved it");
+    }
+    Ok(numbers)
+}
+
+fn fill(manifest: &mut Manifest, reports: Vec<Report>) {
+    let mut pieces = Vec::new();
+    for report in reports {
+        manifest.parts.push(report.part);
+        manifest.tensors.extend(report.entries);
+        pieces.extend(report.pieces);
+    }
+    pieces.sort_by(|(_, one, _), (_, other, _)| one.cmp(other));
+    for (name, _, piece) in pieces {
+        manifest.tensors.get_mut(&name).expect("all ranks of a mesh offered it").pieces.push(piece);
+    }
+}
