@@ -4,6 +4,7 @@
 mod common;
 
 use std::f64::consts::TAU;
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Instant;
@@ -14,7 +15,9 @@ use shardtensor::candle::{DType, Tensor};
 use shardtensor::graph::Graph;
 use shardtensor::io::{self, Cells, DataFile};
 use shardtensor::nn::{AdamW, MeshGraphNet, Optimizer, Weights};
-use shardtensor::{Error, Mesh, ReduceOp, Result, ShardTensor, World, no_grad, partition};
+use shardtensor::{
+    Error, Mesh, ReduceOp, Result, ShardTensor, World, checkpoint, no_grad, partition,
+};
 
 #[derive(Parser)]
 struct Arguments {
@@ -36,16 +39,22 @@ struct Arguments {
     /// The rounds of message passing.
     #[arg(long, default_value_t = 3)]
     layers: usize,
-    /// The training steps.
+    /// The training steps, counted from the start of training.
     #[arg(long, default_value_t = 200)]
     steps: usize,
+    /// A folder to save in at the end, and to resume from if it holds a checkpoint.
+    #[arg(long, value_name = "DIR")]
+    checkpoint: Option<PathBuf>,
+    /// Also saves after every N steps.
+    #[arg(long, value_name = "N", requires = "checkpoint")]
+    save_every: Option<NonZeroUsize>,
     /// Recomputes each round in backward, to save memory.
     #[arg(long)]
     recompute: bool,
     /// Where to write the prediction [default: prediction.vtu, or nowhere with --json].
     #[arg(short, long, value_name = "OUT.vtu")]
     output: Option<PathBuf>,
-    /// Prints only one line of JSON, with each step's loss and time.
+    /// Prints only one line of JSON, with the loss and time of each step that was run.
     #[arg(long)]
     json: bool,
     #[command(flatten)]
@@ -141,7 +150,7 @@ fn train(world: &World, arguments: &Arguments) -> Result<()> {
         ((output - &y)?.sqr()?.mean(1)? * nodes)?.sum_all()? / nodes.sum_all()?.maximum(1.)?
     };
 
-    let weights = Weights::seeded(0, &mesh);
+    let mut weights = Weights::seeded(0, &mesh);
     let model = MeshGraphNet::new(
         x.dim(1)?,
         e.dim(1)?,
@@ -152,8 +161,16 @@ fn train(world: &World, arguments: &Arguments) -> Result<()> {
     )?
     .recompute(arguments.recompute);
     let mut optimizer = AdamW::new(weights.params(), 0.).weight_decay(0.);
+    let mut saved = None;
+    if let Some(folder) = &arguments.checkpoint
+        && let Some(step) = checkpoint::resume(folder, world, &mut [&mut weights, &mut optimizer])?
+    {
+        say(format!("resuming from step {step} in {}", folder.display()));
+        saved = Some(step);
+    }
+    let first = saved.unwrap_or(0);
     let (mut losses, mut seconds, before) = (Vec::new(), Vec::new(), world.traffic());
-    for step in 0..arguments.steps {
+    for step in first..arguments.steps {
         let start = Instant::now();
         optimizer.set_learning_rate(
             0.1 / arguments.hidden.max(32) as f64 * (1. - step as f64 / 1000.).max(0.1),
@@ -167,13 +184,25 @@ fn train(world: &World, arguments: &Arguments) -> Result<()> {
             let held_out = error(&output.detach(), &held_out)?.to_scalar::<f32>()?;
             say(format!(
                 "step {step:5}  loss {:.5}  held-out error {held_out:.5}  {:.3} s",
-                losses[step], seconds[step]
+                losses[step - first],
+                seconds[step - first]
             ));
         }
+        if let Some(folder) = &arguments.checkpoint
+            && arguments.save_every.is_some_and(|every| (step + 1) % every == 0)
+        {
+            checkpoint::save(folder, world, step + 1, &[&weights, &optimizer])?;
+            saved = Some(step + 1);
+        }
+    }
+    if let Some(folder) = &arguments.checkpoint
+        && saved.is_none_or(|step| step < arguments.steps)
+    {
+        checkpoint::save(folder, world, arguments.steps, &[&weights, &optimizer])?;
     }
     let sent = Tensor::new((world.traffic() - before).bytes() as i64, world.device())?;
     let bytes_per_step = world.comm().all_reduce(&sent, ReduceOp::Sum)?.to_scalar::<i64>()?
-        / arguments.steps.max(1) as i64;
+        / losses.len().max(1) as i64;
 
     let output = no_grad(|| model.forward(&graph, &x, &e))?;
     let held_out = error(&output, &held_out)?.to_scalar::<f32>()?;

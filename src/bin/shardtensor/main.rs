@@ -1,6 +1,7 @@
 //! The `shardtensor` command: arguments, progress and printing.
 
 mod doctor;
+mod export;
 mod extent;
 mod info;
 mod input;
@@ -25,6 +26,8 @@ use shardtensor::{DeviceKind, Error, Launcher, Result, World};
 enum Command {
     /// Shows what each rank runs on, checks every collective, and times some
     Doctor(doctor::Doctor),
+    /// Joins a checkpoint into one safetensors file
+    Export(export::Export),
     /// Shows what is read from a file
     Info(info::Info),
     /// Finds the exact k nearest neighbors of each query
@@ -81,6 +84,7 @@ impl Job {
 fn main() -> ExitCode {
     shardtensor::exit_code(match Command::parse() {
         Command::Doctor(command) => command.run(),
+        Command::Export(command) => command.run(),
         Command::Info(command) => command.run(),
         Command::Knn(command) => command.run(),
         Command::Partition(command) => command.run(),
