@@ -3,6 +3,7 @@
 //! Tests that start their jobs with `common::on_ranks` run on threads, and `transports` runs the
 //! modules that it lists again under each MPI.
 
+mod checkpoints;
 mod collectives;
 #[cfg(feature = "cli")]
 mod command_line;
