@@ -29,7 +29,8 @@ struct Arguments {
 
 /// Joukowsky's map `z + 1/z` turns circles into an airfoil and rings around it.
 fn point(node: usize) -> [f64; 2] {
-    let (radius, angle) = (1.13 * 1.06f64.powi((node / SPOKES) as i32), TAU * node as f64 / SPOKES as f64);
+    let (radius, angle) =
+        (1.13 * 1.06f64.powi((node / SPOKES) as i32), TAU * node as f64 / SPOKES as f64);
     let (x, y) = (radius * angle.cos() - 0.12, radius * angle.sin() + 0.12);
     let inverse = (x * x + y * y).recip();
     [x * (1. + inverse), y * (1. - inverse)]
@@ -45,7 +46,8 @@ fn sides() -> Vec<[usize; 2]> {
 fn picture(owners: &[u32]) -> String {
     let mut paths = BTreeMap::<&str, String>::new();
     for [a, b] in sides() {
-        let color = if owners[a] == owners[b] { COLORS[owners[a] as usize % COLORS.len()] } else { "#999" };
+        let color =
+            if owners[a] == owners[b] { COLORS[owners[a] as usize % COLORS.len()] } else { "#999" };
         let [[x1, y1], [x2, y2]] = [a, b].map(|node| point(node).map(|at| (200. * at).round()));
         *paths.entry(color).or_default() += &format!("M{x1} {} {x2} {}", -y1, -y2);
     }
@@ -60,21 +62,33 @@ fn picture(owners: &[u32]) -> String {
 fn run(world: &World, arguments: &Arguments) -> Result<()> {
     let (mesh, nodes) = (world.mesh(), RINGS * SPOKES);
     let spread = |whole: Tensor| ShardTensor::from_full(&whole, &mesh, &[Shard(0)]);
-    let points = Tensor::from_iter((0..nodes).flat_map(point), &Device::Cpu)?.reshape((nodes, 2))?;
+    let points =
+        Tensor::from_iter((0..nodes).flat_map(point), &Device::Cpu)?.reshape((nodes, 2))?;
     let edges: Vec<[usize; 2]> = sides().into_iter().flat_map(|[a, b]| [[a, b], [b, a]]).collect();
-    let end = |end: usize| spread(Tensor::from_iter(edges.iter().map(|edge| edge[end] as i64), &Device::Cpu)?);
+    let end = |end: usize| {
+        spread(Tensor::from_iter(edges.iter().map(|edge| edge[end] as i64), &Device::Cpu)?)
+    };
     let graph = Graph::from_edges(&end(0)?, &end(1)?, partition::bisect(&spread(points)?)?)?;
 
-    let mine = Tensor::full(world.rank() as u32, graph.sources().shares()[world.rank()], &Device::Cpu)?;
-    let owners = ShardTensor::from_local(mine, &mesh, graph.sources())?.full_tensor()?.to_vec1::<u32>()?;
+    let mine =
+        Tensor::full(world.rank() as u32, graph.sources().shares()[world.rank()], &Device::Cpu)?;
+    let owners =
+        ShardTensor::from_local(mine, &mesh, graph.sources())?.full_tensor()?.to_vec1::<u32>()?;
     let crossing = edges.iter().filter(|&&[from, to]| owners[from] != owners[to]);
     let halo = crossing.map(|&[from, to]| (from, owners[to])).collect::<BTreeSet<_>>().len();
     if halo != graph.halo_rows() {
-        return Err(Error::other(format!("drew {halo} halo rows, but the graph has {}", graph.halo_rows())));
+        return Err(Error::other(format!(
+            "drew {halo} halo rows, but the graph has {}",
+            graph.halo_rows()
+        )));
     }
     if world.rank() == 0 {
         std::fs::write(&arguments.output, picture(&owners))?;
-        println!("{nodes} nodes on {} ranks, with {halo} halo rows: {}", world.size(), arguments.output.display());
+        println!(
+            "{nodes} nodes on {} ranks, with {halo} halo rows: {}",
+            world.size(),
+            arguments.output.display()
+        );
     }
     Ok(())
 }

@@ -19,7 +19,7 @@ fn train(mesh: &Mesh) -> Result<Vec<f64>> {
     let clean = coarse.upsample_bilinear2d(52, 44, false)?;
     let noisy = clean.add(&clean.randn_like(0., 0.5)?)?;
 
-    let weights = Weights::seeded(2, mesh).dtype(DType::F64);
+    let weights = Weights::seeded(2, mesh).to_dtype(DType::F64);
     let model = model::UNet::new(1, 8, 3, &weights)?;
     let mut optimizer = AdamW::new(weights.params(), 3e-3);
     let step = |_| {

@@ -8,6 +8,7 @@
 mod autograd;
 pub mod checkpoint;
 pub mod comm;
+mod disk;
 pub mod dispatch;
 mod error;
 mod fingerprint;
@@ -49,11 +50,16 @@ pub mod search {
     };
 }
 
-/// The pages whose programs `cargo test` runs.
+/// The pages whose code `cargo test` compiles and runs.
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/checkpoints.md")]
 #[doc = include_str!("../docs/concepts.md")]
+#[doc = include_str!("../docs/formats.md")]
+#[doc = include_str!("../docs/grids.md")]
 #[doc = include_str!("../docs/handlers.md")]
+#[doc = include_str!("../docs/pipelines.md")]
+#[doc = include_str!("../docs/search.md")]
 #[doc = include_str!("../docs/training.md")]
+#[doc = include_str!("../docs/windows.md")]
 struct Manual;

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::fault::{At, fault};
+use crate::disk::{At, fault};
 use crate::error::Result;
 
 /// The bytes under one checksum. It is part of the format.

@@ -1,16 +1,14 @@
 //! Joins a checkpoint's pieces into one plain safetensors file.
 
-use std::fs::{File, Permissions};
-use std::os::unix::fs::{FileExt, PermissionsExt};
-use std::path::{Path, PathBuf};
-
-use tempfile::TempPath;
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
 
 use super::blocks::{bands, volume};
-use super::fault::{At, agree, fault, on_root};
-use super::folder::{is_reserved, sync_folder};
+use super::folder::is_reserved;
 use super::load::Checkpoint;
 use super::part::{file_order, header};
+use crate::disk::{At, Draft, agree, fault, on_root};
 use crate::error::Result;
 
 /// The bytes that a rank holds at a time.
@@ -23,16 +21,16 @@ impl Checkpoint {
     /// The file appears whole or not at all, and its bytes do not depend on any ranks or shardings.
     pub fn export(&self, path: impl AsRef<Path>) -> Result<()> {
         let (path, comm) = (path.as_ref(), self.world.comm());
-        let draft = on_root(comm, path, || create_draft(path))?;
-        let name = draft.as_ref().map(|(draft, _)| draft.as_os_str().to_owned());
-        let name = comm.share("export", &name)?.swap_remove(0).unwrap_or_default();
-        let file = File::options().write(true).open(name).at(path);
-        agree(comm, path, file.and_then(|file| self.write_bands(&file, path)))?;
-        let published = draft.map_or(Ok(()), |(draft, target)| {
-            draft.persist(&target).map_err(|error| fault(path, error.error))?;
-            target.parent().map_or(Ok(()), sync_folder)
-        });
-        agree(comm, path, published)
+        on_root(comm, path, || {
+            let target = path.canonicalize().unwrap_or_else(|_| path.into());
+            match target.file_name().is_some_and(is_reserved) {
+                true => Err(fault(path, "is the name of a checkpoint's own file")),
+                false => Ok(()),
+            }
+        })?;
+        let draft = Draft::begin(comm, path)?;
+        agree(comm, path, self.write_bands(&draft.file, path))?;
+        draft.publish(comm, path)
     }
 
     /// The ranks take the bands in turn.
@@ -56,29 +54,6 @@ impl Checkpoint {
                 (offset, turn) = (offset + bytes, turn + 1);
             }
         }
-        file.sync_all().at(path)
+        Ok(())
     }
-}
-
-/// A file that is removed unless it is renamed, and the name that it is to get.
-fn create_draft(path: &Path) -> Result<(TempPath, PathBuf)> {
-    let old = path.metadata().ok();
-    if old.as_ref().is_some_and(|old| !old.is_file()) {
-        return Err(fault(path, "exists, and is not a regular file"));
-    }
-    // A link stays a link.
-    let target = path.canonicalize().or_else(|_| std::path::absolute(path)).at(path)?;
-    if target.file_name().is_some_and(is_reserved) {
-        return Err(fault(path, "is the name of a checkpoint's own file"));
-    }
-    let folder = target.parent().unwrap_or(&target);
-    let draft = tempfile::Builder::new()
-        .prefix(".shardtensor-")
-        .suffix(".part")
-        .permissions(old.map_or(Permissions::from_mode(0o666), |old| old.permissions()))
-        .tempfile_in(folder)
-        .map_err(|error| {
-            fault(path, format!("cannot write in {}: {}", folder.display(), error.kind()))
-        })?;
-    Ok((draft.into_temp_path(), target))
 }

@@ -12,8 +12,8 @@ use std::time::SystemTime;
 
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::fault::{At, fault};
 use super::manifest::{Manifest, check_replaceable, read_body};
+use crate::disk::{At, fault, sync_folder};
 use crate::error::Result;
 
 const MANIFEST: &str = "shardtensor.manifest";
@@ -82,17 +82,6 @@ fn sweep(folder: &Path, doomed: impl Fn(u64) -> bool) {
     // A draft outlives its parts, which would otherwise look like a checkpoint without a manifest.
     if !drafts.is_empty() && parts.is_empty() && sync_folder(folder).is_ok() {
         drafts.into_iter().for_each(|(save, rank)| _ = remove(save, rank));
-    }
-}
-
-/// Makes the names in a folder survive a loss of power.
-pub(super) fn sync_folder(folder: &Path) -> Result<()> {
-    match File::open(folder).and_then(|folder| folder.sync_all()) {
-        // Some file systems have no such call.
-        Err(error) if matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::Unsupported) => {
-            Ok(())
-        }
-        outcome => outcome.at(folder),
     }
 }
 

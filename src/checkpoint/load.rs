@@ -7,9 +7,9 @@ use candle_core::DType;
 
 use super::blocks::{Block, cells, common_runs, in_blocks, my_block};
 use super::chunks::{CHUNK, Reader};
-use super::fault::{agree, fault, on_root};
 use super::folder::{find, manifest_path, part_path};
 use super::manifest::{Entry, Manifest, Part};
+use crate::disk::{agree, fault, on_root};
 use crate::error::{Error, Result};
 use crate::fingerprint::fingerprint;
 use crate::local::host::Buffer;

@@ -13,8 +13,8 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::blocks::{cells, volume};
 use super::chunks::{CHUNK, Stretch};
-use super::fault::{At, fault};
 use super::random::Random;
+use crate::disk::{At, fault};
 use crate::error::{Error, Result};
 
 const MAGIC: &str = "shardtensor checkpoint";

@@ -24,7 +24,6 @@
 mod blocks;
 mod chunks;
 mod export;
-mod fault;
 mod folder;
 mod load;
 mod manifest;

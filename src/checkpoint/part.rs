@@ -12,9 +12,9 @@ use serde_json::{Map, json};
 
 use super::blocks::{in_blocks, my_block, sides, volume};
 use super::chunks::Stretch;
-use super::fault::{At, agree};
-use super::folder::{part_path, sync_folder};
+use super::folder::part_path;
 use super::manifest::{Entry, Part};
+use crate::disk::{At, agree, sync_folder};
 use crate::error::{Error, Result};
 use crate::fingerprint::fingerprint;
 use crate::local::host::with_bytes;

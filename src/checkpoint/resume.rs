@@ -2,12 +2,13 @@
 
 use std::path::Path;
 
-use super::fault::{agree, fault};
 use super::load::Checkpoint;
 use super::save::repeated;
 use super::state::{Loaded, State};
+use crate::disk::{agree, fault};
 use crate::error::Result;
 use crate::tensor::Spec;
+use crate::trace::Span;
 use crate::world::World;
 
 /// Sets `state` and the random generator to what [`save`](super::save) left in a folder, and gives
@@ -15,11 +16,13 @@ use crate::world::World;
 ///
 /// Tensors keep the meshes and shardings that they have now. It is an error if their names, shapes
 /// or dtypes are not those of the checkpoint, and after an error nothing has changed.
+#[track_caller]
 pub fn resume(
     folder: impl AsRef<Path>,
     world: &World,
     state: &mut [&mut dyn State],
 ) -> Result<Option<usize>> {
+    let _span = Span::op("resume", None);
     let Some(saved) = Checkpoint::find(folder.as_ref(), world)? else { return Ok(None) };
     let wanted = saved.wanted(state)?;
     saved.check_all_wanted(&wanted)?;

@@ -5,13 +5,14 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use super::fault::{agree, fault, on_root};
 use super::folder::{Transaction, draft_path};
 use super::manifest::Manifest;
 use super::part::{self, Report, file_order};
 use super::random::Random;
 use super::state::{Contents, State};
+use crate::disk::{agree, fault, on_root};
 use crate::error::{Result, ensure};
+use crate::trace::Span;
 use crate::world::World;
 
 const OP: &str = "save";
@@ -22,12 +23,14 @@ const OP: &str = "save";
 ///
 /// When it returns, the checkpoint is on disk. If it fails or is killed, the folder still holds a
 /// whole checkpoint if it held one before. It makes the folder, and leaves other files in it alone.
+#[track_caller]
 pub fn save(
     folder: impl AsRef<Path>,
     world: &World,
     step: usize,
     state: &[&dyn State],
 ) -> Result<()> {
+    let _span = Span::op(OP, None);
     let (folder, comm, mut contents) = (folder.as_ref(), world.comm(), Contents::default());
     state.iter().for_each(|state| state.list_state(&mut contents));
     comm.settle(OP, complaint(world, &contents))?;

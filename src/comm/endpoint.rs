@@ -363,7 +363,7 @@ impl Line<'_> {
         match mail.letter {
             Letter::Poison(failure) => {
                 self.fail(failure);
- return self.check();
+                return self.check();
             }
             // They concern a wait that is over.
             Letter::Probe(_) | Letter::Blame { .. } => {}
@@ -416,12 +416,12 @@ impl Line<'_> {
             let _ = self.transport.post(to, Letter::Poison(failure.clone()), vec![]);
         }
         self.fail(failure);
-}
+    }
 
-fn fail(&mut self, failure: Failure) {
-self.state.failure = Some(failure);
-self.journal.lock().failed = true;
-}
+    fn fail(&mut self, failure: Failure) {
+        self.state.failure = Some(failure);
+        self.journal.lock().failed = true;
+    }
 
     fn peer(&mut self, rank: usize) -> &mut Peer {
         self.state.peers.entry(rank).or_default()

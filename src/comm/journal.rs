@@ -17,8 +17,8 @@ pub(super) struct Journal {
     /// The rank that it waits for.
     pub awaited: Option<usize>,
     /// Whether the rank knows that the job has failed.
- pub failed: bool,
- printed: bool,
+    pub failed: bool,
+    printed: bool,
 }
 
 pub(super) struct Entry {

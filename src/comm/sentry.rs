@@ -114,7 +114,7 @@ fn patrol() {
 
 fn stop(ranks: &[Arc<Endpoint>], signal: &str) -> ! {
     // After a failure the signal is the launcher's, and the cause has been told.
-match ranks.iter().find(|rank| rank.transport.rank() == 0 && !rank.journal.lock().failed) {
+    match ranks.iter().find(|rank| rank.transport.rank() == 0 && !rank.journal.lock().failed) {
         Some(first) => {
             let whereabouts = first.journal.lock().whereabouts();
             last_words(format_args!("rank 0: stopped by {signal} {whereabouts}"));

@@ -23,7 +23,6 @@
 mod cell_kind;
 mod cells;
 mod data_file;
-mod draft;
 mod edges;
 mod formats;
 mod options;

@@ -6,13 +6,14 @@ use std::path::Path;
 
 use candle_core::{Device, Tensor};
 
-use super::draft::Draft;
 use super::team::agree;
 use crate::Placement::Shard;
+use crate::disk::Draft;
 use crate::error::ensure;
 use crate::fingerprint::fingerprint;
 use crate::local::host::with_bytes;
 use crate::sharding::Along;
+use crate::trace::Span;
 use crate::{Mesh, Result, ShardTensor, Split};
 
 /// Writes shorter than this cost more than moving the data to the ranks that can write it in one go.
@@ -44,7 +45,7 @@ pub(super) fn write_pieces(
     mesh: &Mesh,
     pieces: &[Piece],
 ) -> Result<()> {
-    let comm = mesh.comm()?;
+    let (_span, comm) = (Span::op(op, None), mesh.comm()?);
     let mut text = Vec::new();
     for piece in pieces {
         match piece {
@@ -61,7 +62,7 @@ pub(super) fn write_pieces(
         "the ranks differ in the path, or in the tensors' names or shapes"
     );
 
-    let draft = Draft::begin(mesh, path)?;
+    let draft = Draft::begin(comm, path)?;
     let file = &draft.file;
     let mut offset = 0;
     let mut written = Ok(());
@@ -86,7 +87,7 @@ pub(super) fn write_pieces(
         offset += piece.size() as u64;
     }
     agree(mesh, path, written)?;
-    draft.publish(mesh, path)
+    draft.publish(comm, path)
 }
 
 /// The box of the tensor that the caller writes, on the host, with the index of its first element.

@@ -9,18 +9,15 @@ use candle_core::{Device, Tensor};
 use crate::Placement::Shard;
 use crate::comm::Communicator;
 use crate::sharding::Along;
-use crate::{Error, Mesh, Result, ShardTensor, Sharding, Split};
+use crate::{Mesh, Result, ShardTensor, Sharding, Split, disk};
 
 /// Gives every rank the fault of the lowest rank that has one: the first in the file.
 pub(super) fn agree<T>(mesh: &Mesh, path: &Path, outcome: std::io::Result<T>) -> Result<T> {
-    let fault = outcome.as_ref().err().map(|error| match error.kind() {
-        ErrorKind::UnexpectedEof => "truncated: the data ends early".to_string(),
-        _ => error.to_string(),
-    });
-    match mesh.comm()?.share("file", &fault)?.into_iter().flatten().next() {
-        Some(reason) => Err(Error::File { path: path.into(), reason }),
-        None => Ok(outcome?),
-    }
+    let explain = |error: std::io::Error| match error.kind() {
+        ErrorKind::UnexpectedEof => disk::fault(path, "truncated: the data ends early"),
+        _ => disk::fault(path, error),
+    };
+    disk::agree(mesh.comm()?, path, outcome.map_err(explain))
 }
 
 /// Rows are divided along the mesh's first axis.

@@ -56,12 +56,6 @@ impl Module for Linear {
     }
 }
 
-impl Init {
-    pub(super) fn for_fan_in(inputs: usize) -> Self {
-        Self::Uniform((inputs.max(1) as f64).sqrt().recip())
-    }
-}
-
 /// A `weight` of `[rows, width]`, whose rows are looked up by ids of any shape.
 #[derive(Clone, Debug)]
 pub struct Embedding {
@@ -71,7 +65,9 @@ pub struct Embedding {
 impl Embedding {
     /// A table of standard normal numbers.
     pub fn new(rows: usize, width: usize, weights: &Weights) -> Result<Self> {
-        Ok(Self { weight: weights.get((rows, width), "weight", Init::Normal(1.))? })
+        Ok(Self {
+            weight: weights.get((rows, width), "weight", Init::Randn { mean: 0., stdev: 1. })?,
+        })
     }
 
     /// The table.

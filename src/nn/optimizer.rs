@@ -8,6 +8,7 @@ use crate::checkpoint::{Checkpoint, Contents, Loaded, State, Stored};
 use crate::error::Result;
 use crate::local::number::accumulator;
 use crate::tensor::{ShardTensor, Spec};
+use crate::trace::Span;
 
 /// Changes parameters by their gradients.
 pub trait Optimizer {
@@ -21,6 +22,7 @@ pub trait Optimizer {
     fn set_learning_rate(&mut self, rate: f64);
 
     /// Runs backward, which communicates, and then a step.
+    #[track_caller]
     fn backward_step(&mut self, loss: &ShardTensor) -> Result<()> {
         self.step(&loss.backward()?)
     }
@@ -247,7 +249,9 @@ stored_as!(AdamW, Names { optimizer: "adamw", moments: &["exp_avg", "exp_avg_sq"
 
 /// Scales the gradients of these parameters so that together their norm is at most `max_norm`,
 /// and gives the norm that they had. Communicates one number if any is sharded.
+#[track_caller]
 pub fn clip_grad_norm(gradients: &mut Gradients, params: &[Param], max_norm: f64) -> Result<f64> {
+    let _span = Span::op("clip_grad_norm", None);
     let found: Vec<&Param> =
         params.iter().filter(|&param| gradients.get(param).is_some()).collect();
     let square =

@@ -22,16 +22,26 @@ use crate::world::Mesh;
 pub enum Init {
     /// One value everywhere.
     Const(f64),
-    /// Uniform from minus to plus this.
-    Uniform(f64),
-    /// Normal around zero, with this standard deviation.
-    Normal(f64),
+    /// Uniform in a range.
+    Uniform {
+        /// Its lower end.
+        lo: f64,
+        /// Its upper end.
+        up: f64,
+    },
+    /// Normal.
+    Randn {
+        /// The mean.
+        mean: f64,
+        /// The standard deviation.
+        stdev: f64,
+    },
 }
 
 /// Makes a model's parameters by name, as candle's `VarBuilder` does, and keeps the list of them.
 /// No method communicates.
 ///
-/// Parameters are f32 and replicated unless [`dtype`](Self::dtype) or [`sharded`](Self::sharded)
+/// Parameters are f32 and replicated unless [`to_dtype`](Self::to_dtype) or [`sharded`](Self::sharded)
 /// says otherwise. Copies made by those and by [`pp`](Self::pp) share one list.
 #[derive(Clone)]
 pub struct Weights<'a> {
@@ -102,7 +112,7 @@ impl<'a> Weights<'a> {
 
     /// The same, for parameters of another dtype.
     #[must_use]
-    pub fn dtype(&self, dtype: DType) -> Self {
+    pub fn to_dtype(&self, dtype: DType) -> Self {
         Self { dtype, ..self.clone() }
     }
 
@@ -132,8 +142,8 @@ impl<'a> Weights<'a> {
         let stream = Stream(fingerprint((self.seed(), &name)));
         let value = match (&self.source, init) {
             (Source::Seed(_), Init::Const(value)) => spec.constant(value)?,
-            (Source::Seed(_), Init::Uniform(bound)) => spec.uniform(stream, -bound, bound)?,
-            (Source::Seed(_), Init::Normal(std)) => spec.normal(stream, 0., std)?,
+            (Source::Seed(_), Init::Uniform { lo, up }) => spec.uniform(stream, lo, up)?,
+            (Source::Seed(_), Init::Randn { mean, stdev }) => spec.normal(stream, mean, stdev)?,
             (Source::Builder(builder), _) => {
                 let whole =
                     builder.get_with_hints_dtype(spec.shape(), &name, init.hint(), self.dtype);
@@ -203,11 +213,17 @@ impl Stored for Weights<'_> {
 }
 
 impl Init {
+    /// As PyTorch starts a layer with so many inputs.
+    pub(super) fn for_fan_in(inputs: usize) -> Self {
+        let bound = (inputs.max(1) as f64).sqrt().recip();
+        Self::Uniform { lo: -bound, up: bound }
+    }
+
     fn hint(self) -> candle_nn::Init {
         match self {
             Self::Const(value) => candle_nn::Init::Const(value),
-            Self::Uniform(bound) => candle_nn::Init::Uniform { lo: -bound, up: bound },
-            Self::Normal(stdev) => candle_nn::Init::Randn { mean: 0., stdev },
+            Self::Uniform { lo, up } => candle_nn::Init::Uniform { lo, up },
+            Self::Randn { mean, stdev } => candle_nn::Init::Randn { mean, stdev },
         }
     }
 }

@@ -18,7 +18,7 @@ fn training(world: &World, nodes: usize) -> Result<impl FnMut() -> Result<f64>> 
     let graph =
         Graph::from_knn(&points.knn(&points, 3)?, shardtensor::partition::bisect(&points)?)?;
     let edges = (graph.gather_sources(&points)? - graph.gather_destinations(&points)?)?;
-    let weights = Weights::seeded(0, &mesh).dtype(points.dtype());
+    let weights = Weights::seeded(0, &mesh).to_dtype(points.dtype());
     let model = MeshGraphNet::new(2, 2, 2, 4, 1, &weights)?.recompute(true);
     let (dropout, mut optimizer) =
         (Dropout::new(0.1, &weights), AdamW::new(weights.params(), 1e-3));

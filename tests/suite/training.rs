@@ -114,7 +114,7 @@ fn a_data_parallel_step_moves_its_gradients_once() {
 
 /// Trains a model with every layer, and gives its losses.
 fn train(world: &World, mesh: &Mesh, sharded: bool, recomputed: bool) -> Result<Vec<f64>> {
-    let weights = Weights::seeded(3, mesh).dtype(DType::F64);
+    let weights = Weights::seeded(3, mesh).to_dtype(DType::F64);
     let split =
         |dim| if sharded { weights.sharded(&[Replicate, Shard(dim)]) } else { weights.clone() };
     let model = Sequential::new()

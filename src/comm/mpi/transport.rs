@@ -234,11 +234,12 @@ impl Transport for Mpi {
             (Err(error), None) => error,
         };
         // Of ranks that failed at once, the lowest speaks, and its abort ends the others.
-let is_lower = |mail: &Mail| matches!(&mail.letter, Letter::Poison(other) if other.rank < self.rank());
-if job.post.arrived.iter().any(is_lower) {
-thread::sleep(GRACE);
-}
-last_words(error);
+        let is_lower =
+            |mail: &Mail| matches!(&mail.letter, Letter::Poison(other) if other.rank < self.rank());
+        if job.post.arrived.iter().any(is_lower) {
+            thread::sleep(GRACE);
+        }
+        last_words(error);
         // SAFETY: ends every process of the job.
         let _ = unsafe { self.process.api.MPI_Abort(self.process.api.handles.world, 1) };
         std::process::exit(1)

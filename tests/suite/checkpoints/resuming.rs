@@ -30,7 +30,7 @@ fn train<O: Optimizer + State>(
 ) -> Vec<f64> {
     let program = |world: &World| {
         let mesh = world.mesh();
-        let mut weights = Weights::seeded(3, &mesh).dtype(DType::F64);
+        let mut weights = Weights::seeded(3, &mesh).to_dtype(DType::F64);
         let model = Sequential::new()
             .add(Linear::new(4, 7, &weights.pp("up").sharded(&[Shard(0)]))?)
             .add(ShardTensor::tanh)
@@ -130,7 +130,7 @@ fn another_model_is_refused_and_left_as_it_was() {
     on_threads(2, |world| {
         let mesh = world.mesh();
         let model = |seed, widths: &[usize], dtype| {
-            let weights = Weights::seeded(seed, &mesh).dtype(dtype);
+            let weights = Weights::seeded(seed, &mesh).to_dtype(dtype);
             Mlp::new(widths, &weights).map(|_| weights)
         };
         let first = |weights: &Weights| weights.params()[0].tensor().full_tensor();

@@ -120,12 +120,12 @@ pub fn graph_ops(coverage: &mut Coverage) {
 
 pub fn graph_layers(coverage: &mut Coverage) {
     fn weights(graph: &Graph) -> Weights<'static> {
-        Weights::seeded(1, graph.mesh()).dtype(DType::F64)
+        Weights::seeded(1, graph.mesh()).to_dtype(DType::F64)
     }
 
     let inputs = [sample(&[6, 3], 1), sample(&[11, 3], 2)];
     let made = launcher(1).run(|world| {
-        let weights = Weights::seeded(1, &world.mesh()).dtype(DType::F64);
+        let weights = Weights::seeded(1, &world.mesh()).to_dtype(DType::F64);
         GatConv::new(3, 2, 2, &weights)?;
         SageConv::new(3, 4, &weights)?;
         weights

@@ -97,7 +97,7 @@ impl Case {
         let options = options.padding(self.padding).groups(self.groups);
         let options = self.transposed.map_or(options, |extra| options.transposed(extra));
         let whole = sample(&self.input, 1);
-        let weights = Weights::seeded(0, &mesh).dtype(whole.dtype());
+        let weights = Weights::seeded(0, &mesh).to_dtype(whole.dtype());
         let layer = Conv::<N>::new(self.input[1], self.outputs, self.kernel, options, &weights)?;
         let sharding = layouts.sharding(&self.input, &mesh, ReduceOp::Sum)?;
         let x = ShardTensor::from_full(&whole, &mesh, sharding)?.requires_grad();

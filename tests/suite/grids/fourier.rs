@@ -64,8 +64,9 @@ fn a_single_sharded_line_is_gathered_only_if_that_is_allowed() {
 
 #[test]
 fn a_spectral_convolution_multiplies_low_frequencies_and_drops_the_rest() {
-    let layer =
-        |mesh: &Mesh| SpectralConv::new(2, 3, &[2, 3], &Weights::seeded(1, mesh).dtype(DType::F64));
+    let layer = |mesh: &Mesh| {
+        SpectralConv::new(2, 3, &[2, 3], &Weights::seeded(1, mesh).to_dtype(DType::F64))
+    };
     let whole = sample(&[2, 2, 7, 9], 1);
     let checker = Checker::new().ranks(&[4]);
     let report = checker

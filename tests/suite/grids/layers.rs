@@ -12,7 +12,7 @@ use crate::common::on_ranks;
 fn batch_norm_updates_its_statistics_once_for_each_call_and_infers_by_them() {
     on_ranks(&[1, 3], |world| {
         let whole = sample(&[3, 2, 5], 1).affine(2., 7.)?;
-        let weights = Weights::seeded(0, &world.mesh()).dtype(DType::F64);
+        let weights = Weights::seeded(0, &world.mesh()).to_dtype(DType::F64);
         let layer = BatchNorm::new(2, 1e-5, &weights)?.momentum(0.5);
         let (x, again) = (split(&whole, world, 2)?.requires_grad(), layer.clone());
         let [y] = recompute([&x], move |[x]| Ok([again.forward(x)?]))?;
@@ -39,7 +39,7 @@ fn a_periodic_convolution_commutes_with_rolling() {
     on_ranks(&[3], |world| {
         let options = ConvOptions::new().padding(2).dilation(2).boundary(Boundary::Periodic);
         let layer =
-            Conv2d::new(2, 3, 3, options, &Weights::seeded(0, &world.mesh()).dtype(DType::F64))?;
+            Conv2d::new(2, 3, 3, options, &Weights::seeded(0, &world.mesh()).to_dtype(DType::F64))?;
         let x = split(&sample(&[1, 2, 7, 5], 1), world, 2)?;
         let y = layer.forward(&x)?;
         assert_eq!(y.sharding(), x.sharding());
@@ -55,7 +55,7 @@ fn a_periodic_convolution_commutes_with_rolling() {
 #[test]
 fn causal_self_attention_ignores_later_tokens() {
     let attend = |x: &[ShardTensor]| {
-        let weights = Weights::seeded(0, x[0].mesh()).dtype(DType::F64);
+        let weights = Weights::seeded(0, x[0].mesh()).to_dtype(DType::F64);
         SelfAttention::grouped(8, 4, 2, &weights)?.causal(true).forward(&x[0])
     };
     let whole = [sample(&[2, 7, 8], 1)];

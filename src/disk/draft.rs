@@ -2,22 +2,22 @@
 
 use std::ffi::OsString;
 use std::fs::{File, Metadata};
-use std::io;
+use std::io::{self, ErrorKind};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, CWD, linkat};
 
-use super::team::agree;
+use super::fault::{At, agree, on_root};
 use crate::comm::{Communicator, Litter, host_name};
-use crate::{Mesh, Result};
+use crate::error::Result;
 
 /// A file that vanishes unless it is published.
 ///
 /// Where the ranks share a host it has no name, so that even `SIGKILL` leaves nothing. Otherwise it
 /// is hidden beside its target, and whichever rank outlives a failure removes it.
-pub(super) struct Draft {
+pub(crate) struct Draft {
     pub file: File,
     name: Option<Litter>,
     /// Known to the first rank.
@@ -31,13 +31,12 @@ struct Target {
 
 impl Draft {
     /// Communicates.
-    pub fn begin(mesh: &Mesh, path: &Path) -> Result<Self> {
-        let comm = mesh.comm()?;
-        let target = agree(mesh, path, (comm.rank() == 0).then(|| Target::of(path)).transpose())?;
+    pub fn begin(comm: &Communicator, path: &Path) -> Result<Self> {
+        let target = on_root(comm, path, || Target::of(path).at(path))?;
         if let Some(file) = share_nameless(comm, target.as_ref().and_then(Target::nameless))? {
             return Ok(Self { file, name: None, target });
         }
-        let name = agree(mesh, path, target.as_ref().map(Target::named).transpose())?;
+        let name = agree(comm, path, target.as_ref().map(Target::named).transpose().at(path))?;
         let text = name.as_ref().map(|name| OsString::from(name.path()));
         let text = comm.share("file", &text)?.swap_remove(0).unwrap_or_default();
         let name = name.unwrap_or_else(|| Litter::new(text.into()));
@@ -47,14 +46,17 @@ impl Draft {
                 comm.rank()
             ))
         };
-        let file =
-            agree(mesh, path, File::options().write(true).open(name.path()).map_err(unseen))?;
+        let file = agree(
+            comm,
+            path,
+            File::options().write(true).open(name.path()).map_err(unseen).at(path),
+        )?;
         Ok(Self { file, name: Some(name), target })
     }
 
     /// Gives the file its name once every rank has its part on disk. Communicates.
-    pub fn publish(self, mesh: &Mesh, path: &Path) -> Result<()> {
-        agree(mesh, path, self.file.sync_data())?;
+    pub fn publish(self, comm: &Communicator, path: &Path) -> Result<()> {
+        agree(comm, path, self.file.sync_data().at(path))?;
         let rename = |target: &Target| match &self.name {
             Some(name) => std::fs::rename(name.path(), &target.path),
             None => {
@@ -64,7 +66,9 @@ impl Draft {
                 std::fs::rename(target.beside(link)?.path(), &target.path)
             }
         };
-        agree(mesh, path, self.target.as_ref().map_or(Ok(()), rename))
+        let finish =
+            |target: &Target| rename(target).at(path).and_then(|()| sync_folder(target.folder()));
+        agree(comm, path, self.target.as_ref().map_or(Ok(()), finish))
     }
 }
 
@@ -132,4 +136,20 @@ fn share_nameless(comm: &Communicator, first: Option<File>) -> Result<Option<Fil
     });
     let reached = comm.share("file", &mine.is_some())?;
     Ok(mine.filter(|_| !reached.contains(&false)))
+}
+
+/// Makes the names in a folder survive a loss of power.
+pub(crate) fn sync_folder(folder: &Path) -> Result<()> {
+    match File::open(folder).and_then(|folder| folder.sync_all()) {
+        // Some file systems have no such call, and some folders may be written but not read.
+        Err(error)
+            if matches!(
+                error.kind(),
+                ErrorKind::InvalidInput | ErrorKind::Unsupported | ErrorKind::PermissionDenied
+            ) =>
+        {
+            Ok(())
+        }
+        outcome => outcome.at(folder),
+    }
 }

@@ -5,12 +5,12 @@ use std::path::Path;
 use crate::comm::Communicator;
 use crate::error::{Error, Result};
 
-pub(super) fn fault(path: &Path, reason: impl ToString) -> Error {
+pub(crate) fn fault(path: &Path, reason: impl ToString) -> Error {
     Error::File { path: path.into(), reason: reason.to_string() }
 }
 
 /// Names the file of an I/O error.
-pub(super) trait At<T> {
+pub(crate) trait At<T> {
     fn at(self, path: &Path) -> Result<T>;
 }
 
@@ -21,19 +21,19 @@ impl<T> At<T> for std::io::Result<T> {
 }
 
 /// Gives every rank the fault of the lowest rank that has one. One without a file is put on `path`.
-pub(super) fn agree<T>(comm: &Communicator, path: &Path, outcome: Result<T>) -> Result<T> {
+pub(crate) fn agree<T>(comm: &Communicator, path: &Path, outcome: Result<T>) -> Result<T> {
     let mine = outcome.as_ref().err().map(|error| match error {
         Error::File { path, reason } => (path.as_os_str().to_owned(), reason.clone()),
         other => (path.as_os_str().to_owned(), other.to_string()),
     });
-    match comm.share("checkpoint", &mine)?.into_iter().flatten().next() {
+    match comm.share("file", &mine)?.into_iter().flatten().next() {
         Some((path, reason)) => Err(Error::File { path: path.into(), reason }),
         None => outcome,
     }
 }
 
 /// Runs `work` on rank 0 alone, and gives its fault to all.
-pub(super) fn on_root<T>(
+pub(crate) fn on_root<T>(
     comm: &Communicator,
     path: &Path,
     work: impl FnOnce() -> Result<T>,
