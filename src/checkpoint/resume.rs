@@ -48,9 +48,12 @@ impl Checkpoint {
     /// The tensors to load, by name, once all ranks have found theirs.
     fn wanted(&self, state: &[&mut dyn State]) -> Result<Vec<(String, Spec)>> {
         let list = || {
-            let each = state.iter().map(|state| state.wanted_state(self));
-            let mut wanted = each.collect::<Result<Vec<_>>>()?.concat();
-            wanted.iter().try_for_each(|(name, spec)| self.check_fit(name, spec))?;
+            let mut wanted = Vec::new();
+            for state in state {
+                let more = state.wanted_state(self)?;
+                more.iter().try_for_each(|(name, spec)| self.check_fit(name, spec))?;
+                wanted.extend(more);
+            }
             wanted.sort_by(|(one, _), (other, _)| one.cmp(other));
             match repeated(wanted.iter().map(|(name, _)| name)) {
                 Some(name) => Err(fault(&self.folder, format!("two things are named {name:?}"))),

@@ -153,6 +153,11 @@ fn another_model_is_refused_and_left_as_it_was() {
             assert_fails(checkpoint::resume(&folder, world, &mut [&mut other]), &[message]);
             assert_same(&first(&other)?, &before);
         }
+        let mut deeper = model(1, &[2, 3, 3, 3], DType::F32)?;
+        let mut optimizer = adam(deeper.params());
+        let both = checkpoint::resume(&folder, world, &mut [&mut deeper, &mut optimizer]);
+        assert_fails(both, &["has no \"4.weight\""]);
+
         let mut other = model(1, &[2, 3, 3], DType::F32)?;
         let (mut sgd, saved) = (Sgd::new(other.params(), 0.1), Checkpoint::open(&folder, world)?);
         assert_fails(saved.restore(&mut [&mut other, &mut sgd]), &["has no \"optimizer.sgd"]);
