@@ -5,8 +5,9 @@ use candle_core::{DType, Tensor};
 
 use super::combine::{no_arithmetic, on_device};
 use super::detour::{lacks_kernels, via_host};
-use super::elementwise::{each2, map};
+use super::elementwise::map;
 use super::host::{self, with_number};
+use super::memory::Sink;
 use super::number::Number;
 use crate::error::{Error, Result};
 use crate::sharding::ReduceOp;
@@ -36,15 +37,15 @@ impl Binary {
             else Err(no_arithmetic(a.dtype())))
     }
 
-    fn run<T: Number>(self, a: &[T], b: &[T], output: &mut [T]) {
+    fn run<T: Number>(self, a: &[T], b: &[T], output: &mut Sink<T>) {
         match self {
-            Self::Add => each2(a, b, output, T::plus),
-            Self::Sub => each2(a, b, output, T::minus),
-            Self::Mul => each2(a, b, output, T::times),
-            Self::Div => each2(a, b, output, T::over),
-            Self::Minimum => each2(a, b, output, T::lesser),
-            Self::Maximum => each2(a, b, output, T::greater),
-        }
+            Self::Add => output.zip(a, b, T::plus),
+            Self::Sub => output.zip(a, b, T::minus),
+            Self::Mul => output.zip(a, b, T::times),
+            Self::Div => output.zip(a, b, T::over),
+            Self::Minimum => output.zip(a, b, T::lesser),
+            Self::Maximum => output.zip(a, b, T::greater),
+        };
     }
 
     /// In candle's ops, for any device.
@@ -66,15 +67,15 @@ fn has_zero(tensor: &Tensor) -> Result<bool> {
 
 /// 1 where the comparison holds and 0 elsewhere, as u8.
 pub(crate) fn compare(a: &Tensor, b: &Tensor, op: CmpOp) -> Result<Tensor> {
-    fn run<T: Number>(op: CmpOp, a: &[T], b: &[T], output: &mut [u8]) {
+    fn run<T: Number>(op: CmpOp, a: &[T], b: &[T], output: &mut Sink<u8>) {
         match op {
-            CmpOp::Eq => each2(a, b, output, |a, b| u8::from(a == b)),
-            CmpOp::Ne => each2(a, b, output, |a, b| u8::from(a != b)),
-            CmpOp::Lt => each2(a, b, output, |a, b| u8::from(a < b)),
-            CmpOp::Le => each2(a, b, output, |a, b| u8::from(a <= b)),
-            CmpOp::Gt => run(CmpOp::Lt, b, a, output),
-            CmpOp::Ge => run(CmpOp::Le, b, a, output),
-        }
+            CmpOp::Eq => output.zip(a, b, |a, b| u8::from(a == b)),
+            CmpOp::Ne => output.zip(a, b, |a, b| u8::from(a != b)),
+            CmpOp::Lt => output.zip(a, b, |a, b| u8::from(a < b)),
+            CmpOp::Le => output.zip(a, b, |a, b| u8::from(a <= b)),
+            CmpOp::Gt => output.zip(a, b, |a, b| u8::from(a > b)),
+            CmpOp::Ge => output.zip(a, b, |a, b| u8::from(a >= b)),
+        };
     }
 
     if lacks_kernels(a) {

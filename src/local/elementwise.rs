@@ -6,12 +6,12 @@
 use candle_core::{Device, Layout, Tensor};
 
 use super::host::{View, whole_storage};
-use super::memory::{GRAIN, filled};
+use super::memory::{GRAIN, Sink, written};
 use super::number::Number;
 use crate::error::Result;
 
 /// A kernel on matching runs of the inputs and the output.
-pub(crate) type Kernel<'a, T, U, const N: usize> = &'a (dyn Fn([&[T]; N], &mut [U]) + Sync);
+pub(crate) type Kernel<'a, T, U, const N: usize> = &'a (dyn Fn([&[T]; N], &mut Sink<U>) + Sync);
 
 pub(crate) fn map<T: Number, U: Number, const N: usize>(
     inputs: [&Tensor; N],
@@ -21,7 +21,7 @@ pub(crate) fn map<T: Number, U: Number, const N: usize>(
         inputs.iter().map(|input| whole_storage(input)).collect::<Result<_>>()?;
     let sources: [(&[T], &Layout); N] =
         std::array::from_fn(|index| (&*views[index], inputs[index].layout()));
-    let output = filled(inputs[0].elem_count(), GRAIN, &|start, output| {
+    let output = written(inputs[0].elem_count(), GRAIN, &|start, output| {
         let mut copies = [const { Vec::new() }; N];
         let mut copies = copies.iter_mut();
         let runs = sources.map(|(storage, layout)| match copies.next() {
@@ -68,18 +68,4 @@ fn gather<'a, T: Copy>(
         (row, column) = (row + 1, 0);
     }
     copy
-}
-
-#[inline(always)]
-pub(crate) fn each1<T: Copy, U>(a: &[T], output: &mut [U], f: impl Fn(T) -> U) {
-    for (output, &a) in output.iter_mut().zip(a) {
-        *output = f(a);
-    }
-}
-
-#[inline(always)]
-pub(crate) fn each2<T: Copy, U>(a: &[T], b: &[T], output: &mut [U], f: impl Fn(T, T) -> U) {
-    for ((output, &a), &b) in output.iter_mut().zip(a).zip(b) {
-        *output = f(a, b);
-    }
 }

@@ -4,7 +4,7 @@ use candle_core::{Device, Layout, Tensor};
 
 use super::binary::Binary;
 use super::host::{self, view, whole_storage};
-use super::memory::filled;
+use super::memory::{Sink, written};
 use super::number::widen;
 use super::real::{Real, vectorized, with_real};
 use super::reduce::reduce;
@@ -106,9 +106,9 @@ fn on_host<T: Real>(
     let depth = (WORK / (m * n)).max(8 * m.max(n));
     if len == m * n && k > depth {
         // A weight's gradient is small and sums over many rows, so those are what threads divide.
-        let terms = filled(k.div_ceil(depth) * len, len, &|start, output: &mut [T]| {
+        let terms = written(k.div_ceil(depth) * len, len, &|start, output: &mut Sink<T>| {
             let (from, (a, b)) = (start / len * depth, operands(0));
-            multiply(a.from(0, from), b.from(from, 0), depth.min(k - from), n, output);
+            multiply(a.from(0, from), b.from(from, 0), [m, depth.min(k - from), n], output);
         });
         let terms = Tensor::from_vec(terms, (k.div_ceil(depth), len), &Device::Cpu)?;
         return epilogue.apply(reduce(&terms, &[0], ReduceOp::Sum, 1.)?.reshape(dims)?);
@@ -117,15 +117,14 @@ fn on_host<T: Real>(
     let bias = bias.as_deref();
     let rows =
         (WORK / (k * n)).max(256.min((len / n).div_ceil(rayon::current_num_threads()))).max(1);
-    let product = filled(len, rows * n, &|start, output: &mut [T]| {
-        let (mut row, mut rest) = (start / n, &mut *output);
-        while !rest.is_empty() {
-            let (a, b) = operands(row / m);
-            let (block, later) = rest.split_at_mut(rest.len().min((m - row % m) * n));
-            multiply(a.from(row % m, 0), b, k, n, block);
-            (row, rest) = (row + block.len() / n, later);
+    let product = written(len, rows * n, &|start, output: &mut Sink<T>| {
+        let mut row = start / n;
+        while output.len() > 0 {
+            let ((a, b), rows) = (operands(row / m), (m - row % m).min(output.len() / n));
+            let block = multiply(a.from(row % m, 0), b, [rows, k, n], output);
+            vectorized!(finish(block, bias, epilogue.relu));
+            row += rows;
         }
-        vectorized!(finish(output, bias, epilogue.relu));
     });
     Ok(Tensor::from_vec(product, dims, &Device::Cpu)?)
 }
@@ -144,12 +143,19 @@ fn finish<T: Real>(output: &mut [T], bias: Option<&[T]>, relu: bool) {
     }
 }
 
-/// Sets the rows of `output`, which are `n` wide, to the product over `k` terms. On one thread.
-fn multiply<T: Real>(a: Matrix<T>, b: Matrix<T>, k: usize, n: usize, output: &mut [T]) {
-    multiply_onto(a, b, k, n, output, false);
+/// Appends the product of `m` by `k` and `k` by `n`. On one thread.
+fn multiply<'a, T: Real>(
+    a: Matrix<T>,
+    b: Matrix<T>,
+    [m, k, n]: [usize; 3],
+    output: &mut Sink<'a, T>,
+) -> &'a mut [T] {
+    // SAFETY: without `add`, the product writes all `m` by `n` elements and reads none.
+    unsafe { output.put(m * n, |next| product(a, b, [m, k, n], next.as_mut_ptr().cast(), false)) }
 }
 
-/// The same, or if `add`, adds the product to them.
+/// Sets the rows of `output`, which are `n` wide, to the product over `k` terms, or if `add` adds
+/// it to them. On one thread.
 pub(super) fn multiply_onto<T: Real>(
     a: Matrix<T>,
     b: Matrix<T>,
@@ -158,15 +164,27 @@ pub(super) fn multiply_onto<T: Real>(
     output: &mut [T],
     add: bool,
 ) {
-    let m = output.len() / n;
+    // SAFETY: `output` has that many rows.
+    unsafe { product(a, b, [output.len() / n, k, n], output.as_mut_ptr(), add) }
+}
+
+/// # Safety
+/// `output` has room for `m` by `n` elements, which are initialized if `add`.
+unsafe fn product<T: Real>(
+    a: Matrix<T>,
+    b: Matrix<T>,
+    [m, k, n]: [usize; 3],
+    output: *mut T,
+    add: bool,
+) {
     assert!(!a.from(m - 1, k - 1).storage.is_empty() && !b.from(k - 1, n - 1).storage.is_empty());
-    // SAFETY: the last element of each operand is in its slice, and `output` is `m` by `n`.
+    // SAFETY: the last element of each operand is in its slice, and the caller vouches for `output`.
     unsafe {
         gemm::gemm(
             m,
             n,
             k,
-            output.as_mut_ptr(),
+            output,
             1,
             n as isize,
             add,

@@ -9,19 +9,83 @@ use super::number::Number;
 /// Elements that are worth a task of their own, and stay in cache while it runs.
 pub(crate) const GRAIN: usize = 1 << 13;
 
-/// A vector that the rank's threads fill in pieces of `piece` elements. `fill` gets a piece of
-/// zeros with its start. Zeroing it just before costs little, as it is then in cache.
-pub(crate) fn filled<T: Number>(
+/// A piece of a result that is written once, from the front, and so need not be zeroed first.
+pub(crate) struct Sink<'a, T> {
+    /// What is still to be written.
+    rest: &'a mut [MaybeUninit<T>],
+}
+
+impl<'a, T: Number> Sink<'a, T> {
+    pub fn len(&self) -> usize {
+        self.rest.len()
+    }
+
+    /// Appends the next elements by a raw write, and lends them.
+    ///
+    /// # Safety
+    /// `write` initializes all that it is given.
+    #[inline(always)]
+    pub unsafe fn put(
+        &mut self,
+        len: usize,
+        write: impl FnOnce(&mut [MaybeUninit<T>]),
+    ) -> &'a mut [T] {
+        let (next, rest) = std::mem::take(&mut self.rest).split_at_mut(len);
+        self.rest = rest;
+        write(next);
+        // SAFETY: the caller's.
+        unsafe { next.assume_init_mut() }
+    }
+
+    /// Appends `f` of each pair of elements.
+    #[inline(always)]
+    pub fn zip<U: Copy>(&mut self, a: &[U], b: &[U], f: impl Fn(U, U) -> T) -> &'a mut [T] {
+        let b = &b[..a.len()];
+        // SAFETY: the three slices are equally long.
+        unsafe {
+            self.put(
+                a.len(),
+                #[inline(always)]
+                |next| {
+                    for ((next, &a), &b) in next.iter_mut().zip(a).zip(b) {
+                        next.write(f(a, b));
+                    }
+                },
+            )
+        }
+    }
+
+    /// Appends `f` of each element.
+    #[inline(always)]
+    pub fn map<U: Copy>(&mut self, a: &[U], f: impl Fn(U) -> T) -> &'a mut [T] {
+        self.zip(
+            a,
+            a,
+            #[inline(always)]
+            |a, _| f(a),
+        )
+    }
+
+    /// Makes all the rest zero.
+    pub fn zeros(&mut self) -> &'a mut [T] {
+        // SAFETY: `fill` writes all.
+        unsafe { self.put(self.len(), |rest| rest.fill(MaybeUninit::new(T::zero()))) }
+    }
+}
+
+/// A vector that the rank's threads write in pieces of `piece` elements. `write` gets a piece with
+/// its start, and what it leaves out is zero.
+pub(crate) fn written<T: Number>(
     len: usize,
     piece: usize,
-    fill: &(dyn Fn(usize, &mut [T]) + Sync),
+    write: &(dyn Fn(usize, &mut Sink<T>) + Sync),
 ) -> Vec<T> {
     let mut vector = Vec::with_capacity(len);
     let spare = &mut vector.spare_capacity_mut()[..len];
-    let run = |(index, memory): (usize, &mut [MaybeUninit<T>])| {
-        memory.fill(MaybeUninit::new(T::zero()));
-        // SAFETY: the line above initialized it.
-        fill(index * piece, unsafe { memory.assume_init_mut() });
+    let run = |(index, rest)| {
+        let mut sink = Sink { rest };
+        write(index * piece, &mut sink);
+        sink.zeros();
     };
     if len > piece {
         prefer_huge_pages(spare);
@@ -32,6 +96,15 @@ pub(crate) fn filled<T: Number>(
     // SAFETY: the pieces cover `len` elements.
     unsafe { vector.set_len(len) };
     vector
+}
+
+/// [`written`] for a kernel that writes in any order, or adds: it gets a piece of zeros.
+pub(crate) fn filled<T: Number>(
+    len: usize,
+    piece: usize,
+    fill: &(dyn Fn(usize, &mut [T]) + Sync),
+) -> Vec<T> {
+    written(len, piece, &|start, sink| fill(start, sink.zeros()))
 }
 
 /// An empty vector with room for so many elements.
@@ -60,5 +133,29 @@ pub(crate) fn prefer_huge_pages<T>(memory: &mut [T]) {
         unsafe {
             libc::madvise(start.add(skip).cast(), len, libc::MADV_HUGEPAGE);
         }
+    }
+}
+
+/// Tells glibc to keep freed blocks of up to 64 MiB for the next op, which would otherwise spend much
+/// of its time on page faults. It leaves alone a process whose user has tuned malloc.
+pub(crate) fn keep_freed_memory() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    {
+        static DONE: std::sync::Once = std::sync::Once::new();
+        DONE.call_once(|| {
+            let tunes = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
+                name.to_string_lossy().starts_with("MALLOC_")
+                    || value.to_string_lossy().contains("glibc.malloc.")
+            };
+            if !std::env::vars_os().any(tunes) {
+                // SAFETY: the calls take no pointers, and change only when memory goes back.
+                unsafe {
+                    libc::mallopt(libc::M_MMAP_MAX, 0);
+                    libc::mallopt(libc::M_TRIM_THRESHOLD, i32::MAX);
+                    // A thread's arena unmaps an empty heap of 64 MiB unless this much is to spare.
+                    libc::mallopt(libc::M_TOP_PAD, 64 << 20);
+                }
+            }
+        });
     }
 }

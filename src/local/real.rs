@@ -7,13 +7,20 @@ use super::number::Number;
 /// Compiles an expression for each vector instruction set, and runs the best that the CPU has.
 macro_rules! vectorized {
     ($body:expr) => {
-        pulp::Arch::new().dispatch(
+        $crate::local::real::on_widest(
             #[inline(always)]
             || $body,
         )
     };
 }
 pub(crate) use vectorized;
+
+/// The bound makes a closure `FnOnce` itself. Any other is called through a shim that is not always
+/// inlined, and then loses the instructions.
+#[inline(always)]
+pub(crate) fn on_widest<R>(work: impl FnOnce() -> R) -> R {
+    pulp::Arch::new().dispatch(work)
+}
 
 /// Evaluates `$body` with `$T` as f64 for that dtype, and else as f32.
 macro_rules! with_real {
@@ -33,10 +40,12 @@ pub(crate) use with_real;
 pub(crate) trait Real: Number + Float {
     fn of(value: f64) -> Self;
     fn quick_exp(self) -> Self;
+    /// The same, faster, for numbers up to 1 whose results may be flushed to zero.
+    fn quick_decay(self) -> Self;
     fn quick_tanh(self) -> Self;
     fn erf(self) -> Self;
-    /// `1 - erf`, which keeps its digits in the tail.
-    fn erfc(self) -> Self;
+    /// The distribution function of the standard normal, with its digits in the tail, and `e^(-x²/2)`.
+    fn normal(self) -> (Self, Self);
 
     #[inline(always)]
     fn sigmoid(self) -> Self {
@@ -54,6 +63,10 @@ impl Real for f64 {
         self.exp()
     }
 
+    fn quick_decay(self) -> Self {
+        self.exp()
+    }
+
     fn quick_tanh(self) -> Self {
         self.tanh()
     }
@@ -62,8 +75,8 @@ impl Real for f64 {
         libm::erf(self)
     }
 
-    fn erfc(self) -> Self {
-        libm::erfc(self)
+    fn normal(self) -> (Self, Self) {
+        (0.5 * libm::erfc(-self * std::f64::consts::FRAC_1_SQRT_2), (-0.5 * self * self).exp())
     }
 }
 
@@ -73,21 +86,17 @@ impl Real for f32 {
         value as f32
     }
 
-    /// `2^n e^r` with `|r| <= ln(2) / 2`, where a short Taylor series is exact to rounding.
     #[inline(always)]
     fn quick_exp(self) -> Self {
-        // Adding this leaves the nearest integer in the low bits.
-        const ROUND: f32 = 12_582_912.;
-        const LN_2: [f32; 2] = [355. / 512., (std::f64::consts::LN_2 - 355. / 512.) as f32];
-        let x = self.clamp(-104., 89.);
-        let shifted = x * std::f32::consts::LOG2_E + ROUND;
-        let r = x - (shifted - ROUND) * LN_2[0] - (shifted - ROUND) * LN_2[1];
-        let series =
-            polynomial(r, [1., 1., 1. / 2., 1. / 6., 1. / 24., 1. / 120., 1. / 720., 1. / 5040.]);
+        let (rest, n) = split_exp(self.clamp(-104., 89.));
         // In two factors, so that the result may overflow or be subnormal.
-        let n = shifted.to_bits().wrapping_sub(ROUND.to_bits()) as i32;
-        let power = |n: i32| f32::from_bits((n.wrapping_add(127) as u32) << 23);
-        series * power(n >> 1) * power(n.wrapping_sub(n >> 1))
+        rest * power_of_two(n >> 1) * power_of_two(n.wrapping_sub(n >> 1))
+    }
+
+    #[inline(always)]
+    fn quick_decay(self) -> Self {
+        let (rest, n) = split_exp(if self < -88. { -88. } else { self });
+        rest * power_of_two(n)
     }
 
     #[inline(always)]
@@ -103,25 +112,49 @@ impl Real for f32 {
         let series =
             polynomial(self * self, [1., -1. / 3., 1. / 10., -1. / 42., 1. / 216., -1. / 1320.]);
         let near = std::f32::consts::FRAC_2_SQRT_PI * self * series;
-        if self.abs() < 0.5 { near } else { (1. - Real::erfc(self.abs())).copysign(self) }
+        let tail = (-std::f32::consts::SQRT_2 * self.abs()).normal().0;
+        if self.abs() < 0.5 { near } else { (1. - 2. * tail).copysign(self) }
     }
 
-    /// Formula 7.1.26 of Abramowitz and Stegun.
+    /// Formula 26.2.17 of Abramowitz and Stegun, with the density's factor in the coefficients.
     #[inline(always)]
-    fn erfc(self) -> Self {
-        let t = 1. / (1. + 0.327_591_1 * self.abs());
+    fn normal(self) -> (Self, Self) {
+        let (t, bell) =
+            (self.abs().mul_add(0.231_641_9, 1.).recip(), (-0.5 * self * self).quick_decay());
         let fit =
-            polynomial(t, [0.254_829_6, -0.284_496_72, 1.421_413_8, -1.453_152_1, 1.061_405_4]);
-        let tail = t * fit * (-self * self).quick_exp();
-        if self < 0. { 2. - tail } else { tail }
+            polynomial(t, [0.127_414_8, -0.142_248_36, 0.710_706_9, -0.726_576_03, 0.530_702_7]);
+        let tail = t * fit * bell;
+        (if self < 0. { tail } else { 1. - tail }, bell)
     }
 }
 
+/// `e^x` as `2^n` times `e^r` with `|r| <= ln(2) / 2`, where a short fit is exact to rounding.
+#[inline(always)]
+fn split_exp(x: f32) -> (f32, i32) {
+    // Adding this leaves the nearest integer in the low bits.
+    const ROUND: f32 = 12_582_912.;
+    const LN_2: [f32; 2] = [355. / 512., (std::f64::consts::LN_2 - 355. / 512.) as f32];
+    let shifted = x.mul_add(std::f32::consts::LOG2_E, ROUND);
+    let n = shifted - ROUND;
+    let r = n.mul_add(-LN_2[1], n.mul_add(-LN_2[0], x));
+    let fit = [1., 1., 0.499_999_94, 0.166_665_21, 0.041_668_39, 0.008_368_717, 0.001_381_459_9];
+    (polynomial(r, fit), shifted.to_bits().wrapping_sub(ROUND.to_bits()) as i32)
+}
+
+/// Zero for -127.
+#[inline(always)]
+fn power_of_two(n: i32) -> f32 {
+    f32::from_bits((n.wrapping_add(127) as u32) << 23)
+}
+
+/// Fused, which is a slow call outside [`vectorized!`].
 #[inline(always)]
 fn polynomial<const N: usize>(x: f32, coefficients: [f32; N]) -> f32 {
-    coefficients[..N - 1]
-        .iter()
-        .rfold(coefficients[N - 1], |sum, coefficient| sum * x + coefficient)
+    let mut sum = coefficients[N - 1];
+    for index in 1..N {
+        sum = sum.mul_add(x, coefficients[N - 1 - index]);
+    }
+    sum
 }
 
 /// Folds `term(a[i], b[i])` in independent lanes, which the compiler turns into vectors.
@@ -170,6 +203,10 @@ mod tests {
                 );
             }
         }
+        for x in (-110_000..1000).map(|step| step as f32 * 1e-3).chain([f32::NEG_INFINITY]) {
+            assert!((x.quick_decay() - x.exp()).abs() <= 6e-7 * x.exp() + f32::MIN_POSITIVE, "{x}");
+        }
+        assert!(f32::NAN.quick_decay().is_nan());
         assert!(pairs.iter().all(|(ours, _)| ours(f32::NAN).is_nan()));
     }
 }

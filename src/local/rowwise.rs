@@ -3,9 +3,8 @@
 use candle_core::{DType, Device, Tensor};
 use parking_lot::Mutex;
 
-use super::elementwise::{each1, each2};
 use super::host::view;
-use super::memory::{GRAIN, filled};
+use super::memory::{GRAIN, Sink, written};
 use super::real::{Real, fold_lanes, vectorized, with_real};
 use super::reduce::reduce;
 use crate::error::Result;
@@ -16,17 +15,17 @@ pub(crate) fn is_fused(device: &Device, dtype: DType) -> bool {
     device.is_cpu() && matches!(dtype, DType::F32 | DType::F64)
 }
 
-/// Runs `kernel` on runs of whole rows. It gets the index of the run, and the inputs from its start.
+/// Runs `kernel` on runs of whole rows. It gets the index of the run, and its inputs.
 fn by_rows<T: Real, const N: usize>(
     inputs: [&Tensor; N],
-    kernel: impl Fn(usize, [&[T]; N], &mut [T]) + Sync,
+    kernel: impl Fn(usize, [&[T]; N], &mut Sink<T>) + Sync,
 ) -> Result<Tensor> {
     let packed = inputs.iter().map(|input| input.contiguous()).collect::<Result<Vec<_>, _>>()?;
     let views = packed.iter().map(view::<T>).collect::<Result<Vec<_>>>()?;
     let slices: [&[T]; N] = std::array::from_fn(|index| &*views[index]);
     let piece = piece(inputs[0]);
-    let output = filled(slices[0].len(), piece, &|start, output| {
-        kernel(start / piece, slices.map(|slice| &slice[start..]), output)
+    let output = written(slices[0].len(), piece, &|start, output| {
+        kernel(start / piece, slices.map(|slice| &slice[start..][..output.len()]), output)
     });
     Ok(Tensor::from_vec(output, inputs[0].shape(), &Device::Cpu)?)
 }
@@ -47,20 +46,19 @@ fn sum<T: Real>(a: &[T], b: &[T], term: impl Fn(T, T) -> T) -> T {
 /// The softmax, or its logarithm.
 pub(crate) fn softmax(x: &Tensor, log: bool) -> Result<Tensor> {
     #[inline(always)]
-    fn rows<T: Real>(x: &[T], y: &mut [T], width: usize, log: bool) {
-        for (x, y) in x.chunks_exact(width).zip(y.chunks_exact_mut(width)) {
+    fn rows<T: Real>(x: &[T], output: &mut Sink<T>, width: usize, log: bool) {
+        for x in x.chunks_exact(width) {
             // A NaN that this skips still reaches the sum.
             let top = fold_lanes(x, x, T::LEAST, |x, _| x, |a, b| if b > a { b } else { a });
-            each1(
+            let y = output.map(
                 x,
-                y,
                 #[inline(always)]
-                |x| (x - top).quick_exp(),
+                |x| (x - top).quick_decay(),
             );
             let total = sum(y, y, |y, _| y);
             if log {
                 let total = total.ln();
-                each1(x, y, |x| x - top - total);
+                y.iter_mut().zip(x).for_each(|(y, &x)| *y = x - top - total);
             } else {
                 let scale = total.recip();
                 y.iter_mut().for_each(|y| *y *= scale);
@@ -74,22 +72,19 @@ pub(crate) fn softmax(x: &Tensor, log: bool) -> Result<Tensor> {
 /// The gradient of a softmax's argument, from its result `y` and that one's gradient.
 pub(crate) fn softmax_backward(gradient: &Tensor, y: &Tensor, log: bool) -> Result<Tensor> {
     #[inline(always)]
-    fn rows<T: Real>(g: &[T], y: &[T], output: &mut [T], width: usize, log: bool) {
-        for ((g, y), output) in
-            g.chunks_exact(width).zip(y.chunks_exact(width)).zip(output.chunks_exact_mut(width))
-        {
+    fn rows<T: Real>(g: &[T], y: &[T], output: &mut Sink<T>, width: usize, log: bool) {
+        for (g, y) in g.chunks_exact(width).zip(y.chunks_exact(width)) {
             if log {
                 let total = sum(g, g, |g, _| g);
-                each2(
+                output.zip(
                     g,
                     y,
-                    output,
                     #[inline(always)]
-                    |g, y| g - y.quick_exp() * total,
+                    |g, y| g - y.quick_decay() * total,
                 );
             } else {
                 let total = sum(g, y, |g, y| g * y);
-                each2(g, y, output, |g, y| y * (g - total));
+                output.zip(g, y, |g, y| y * (g - total));
             }
         }
     }
@@ -141,12 +136,11 @@ impl Norm {
     }
 
     #[inline(always)]
-    fn forward_rows<T: Real>(self, x: &[T], weight: &[T], bias: &[T], y: &mut [T]) {
-        for (x, y) in x.chunks_exact(weight.len()).zip(y.chunks_exact_mut(weight.len())) {
+    fn forward_rows<T: Real>(self, x: &[T], weight: &[T], bias: &[T], output: &mut Sink<T>) {
+        for x in x.chunks_exact(weight.len()) {
             let (mean, scale) = self.statistics(x);
-            for (((y, &x), &weight), &bias) in y.iter_mut().zip(x).zip(weight).zip(bias) {
-                *y = (x - mean) * scale * weight + bias;
-            }
+            let y = output.zip(x, weight, |x, weight| (x - mean) * scale * weight);
+            y.iter_mut().zip(bias).for_each(|(y, &bias)| *y += bias);
         }
     }
 
@@ -156,14 +150,12 @@ impl Norm {
         g: &[T],
         x: &[T],
         weight: &[T],
-        output: &mut [T],
+        output: &mut Sink<T>,
         sums: &mut [T],
     ) {
         let width = weight.len();
         let ((of_weight, of_bias), share) = (sums.split_at_mut(width), T::of(1. / width as f64));
-        for ((g, x), output) in
-            g.chunks_exact(width).zip(x.chunks_exact(width)).zip(output.chunks_exact_mut(width))
-        {
+        for (g, x) in g.chunks_exact(width).zip(x.chunks_exact(width)) {
             let (mean, scale) = self.statistics(x);
             for (((of_weight, of_bias), &g), &x) in
                 of_weight.iter_mut().zip(&mut *of_bias).zip(g).zip(x)
@@ -171,7 +163,7 @@ impl Norm {
                 *of_weight += g * (x - mean) * scale;
                 *of_bias += g;
             }
-            each2(g, weight, output, |g, weight| g * weight);
+            let output = output.zip(g, weight, |g, weight| g * weight);
             let shift = if self.center { sum(output, output, |g, _| g) * share } else { T::of(0.) };
             let tilt = sum(output, x, |g, x| g * (x - mean)) * share * scale * scale;
             output

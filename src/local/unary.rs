@@ -6,8 +6,9 @@ use candle_core::{DType, Tensor};
 
 use super::combine::no_arithmetic;
 use super::detour::{cast, lacks_kernels, via_host};
-use super::elementwise::{each1, each2, map};
+use super::elementwise::map;
 use super::host::with_number;
+use super::memory::Sink;
 use super::number::{Number, widen};
 use super::real::{Real, vectorized, with_real};
 use crate::error::Result;
@@ -94,9 +95,9 @@ impl Unary {
         Ok(wide.to_dtype(gradient.dtype())?)
     }
 
-    fn on_integers<T: Number>(self, x: &[T], y: &mut [T]) {
+    fn on_integers<T: Number>(self, x: &[T], y: &mut Sink<T>) {
         let zero = T::zero();
-        each1(x, y, |x| match self {
+        y.map(x, |x| match self {
             Self::Affine(mul, add) => x.times(T::from_f64(mul)).plus(T::from_f64(add)),
             Self::Sqr => x.times(x),
             Self::Sign => sign(x),
@@ -107,79 +108,71 @@ impl Unary {
     }
 
     #[inline(always)]
-    fn values<T: Real>(self, x: &[T], y: &mut [T]) {
+    fn values<T: Real>(self, x: &[T], y: &mut Sink<T>) {
         let (of, zero) = (T::of, T::of(0.));
         match self {
-            Self::Abs => each1(x, y, T::abs),
-            Self::Affine(mul, add) => each1(x, y, |x| x * of(mul) + of(add)),
-            Self::Ceil => each1(x, y, T::ceil),
-            Self::Cos => each1(x, y, T::cos),
-            Self::Elu(alpha) => each1(x, y, |x| if x > zero { x } else { of(alpha) * x.exp_m1() }),
-            Self::Erf => each1(
+            Self::Abs => y.map(x, T::abs),
+            Self::Affine(mul, add) => y.map(x, |x| x * of(mul) + of(add)),
+            Self::Ceil => y.map(x, T::ceil),
+            Self::Cos => y.map(x, T::cos),
+            Self::Elu(alpha) => y.map(x, |x| if x > zero { x } else { of(alpha) * x.exp_m1() }),
+            Self::Erf => y.map(
                 x,
-                y,
                 #[inline(always)]
                 |x| x.erf(),
             ),
-            Self::Exp => each1(
+            Self::Exp => y.map(
                 x,
-                y,
                 #[inline(always)]
                 |x| x.quick_exp(),
             ),
-            Self::Floor => each1(x, y, T::floor),
-            Self::Gelu => each1(
+            Self::Floor => y.map(x, T::floor),
+            Self::Gelu => y.map(
                 x,
-                y,
                 #[inline(always)]
                 |x| x * (x * (of(GELU[0]) + of(GELU[1]) * x * x)).sigmoid(),
             ),
-            Self::GeluErf => each1(
+            Self::GeluErf => y.map(
                 x,
-                y,
                 #[inline(always)]
-                |x| x * normal_cdf(x),
+                |x| x * x.normal().0,
             ),
-            Self::Log => each1(x, y, T::ln),
-            Self::Neg => each1(x, y, |x| -x),
-            Self::Powf(power) => each1(x, y, |x| x.powf(of(power))),
-            Self::Recip => each1(x, y, T::recip),
-            Self::Relu => each1(x, y, |x| if x < zero { zero } else { x }),
-            Self::Round => each1(x, y, T::round),
-            Self::Sigmoid => each1(
+            Self::Log => y.map(x, T::ln),
+            Self::Neg => y.map(x, |x| -x),
+            Self::Powf(power) => y.map(x, |x| x.powf(of(power))),
+            Self::Recip => y.map(x, T::recip),
+            Self::Relu => y.map(x, |x| if x < zero { zero } else { x }),
+            Self::Round => y.map(x, T::round),
+            Self::Sigmoid => y.map(
                 x,
-                y,
                 #[inline(always)]
                 |x| x.sigmoid(),
             ),
-            Self::Sign => each1(x, y, sign),
-            Self::Silu => each1(
+            Self::Sign => y.map(x, sign),
+            Self::Silu => y.map(
                 x,
-                y,
                 #[inline(always)]
                 |x| x * x.sigmoid(),
             ),
-            Self::Sin => each1(x, y, T::sin),
-            Self::Sqr => each1(x, y, |x| x * x),
-            Self::Sqrt => each1(x, y, T::sqrt),
-            Self::Tanh => each1(
+            Self::Sin => y.map(x, T::sin),
+            Self::Sqr => y.map(x, |x| x * x),
+            Self::Sqrt => y.map(x, T::sqrt),
+            Self::Tanh => y.map(
                 x,
-                y,
                 #[inline(always)]
                 |x| x.quick_tanh(),
             ),
-        }
+        };
     }
 
     #[inline(always)]
-    fn gradients<T: Real>(self, g: &[T], at: &[T], output: &mut [T]) {
+    fn gradients<T: Real>(self, g: &[T], at: &[T], output: &mut Sink<T>) {
         let (of, zero, one) = (T::of, T::of(0.), T::of(1.));
         macro_rules! slope {
             ($at:ident => $slope:expr) => {
-                each2(
+                output.zip(
                     g,
                     at,
-                    output,
                     #[inline(always)]
                     |g, $at| g * $slope,
                 )
@@ -188,9 +181,7 @@ impl Unary {
         match self {
             Self::Abs => slope!(x => sign(x)),
             Self::Affine(mul, _) => slope!(_x => of(mul)),
-            Self::Ceil | Self::Floor | Self::Round | Self::Sign | Self::Powf(0.) => {
-                output.fill(zero)
-            }
+            Self::Ceil | Self::Floor | Self::Round | Self::Sign | Self::Powf(0.) => output.zeros(),
             Self::Cos => slope!(x => -x.sin()),
             Self::Elu(alpha) => slope!(x => if x > zero { one } else { of(alpha) * x.quick_exp() }),
             Self::Erf => slope!(x => of(FRAC_2_SQRT_PI) * (-x * x).quick_exp()),
@@ -199,14 +190,15 @@ impl Unary {
                 let s = (x * (of(GELU[0]) + of(GELU[1]) * x * x)).sigmoid();
                 s + s * (one - s) * x * (of(GELU[0]) + of(3. * GELU[1]) * x * x)
             }),
-            Self::GeluErf => {
-                slope!(x => normal_cdf(x) + x * of(PEAK) * (of(-0.5) * x * x).quick_exp())
-            }
-            Self::Log => each2(g, at, output, |g, x| g / x),
+            Self::GeluErf => slope!(x => {
+                let (below, bell) = x.normal();
+                below + x * of(PEAK) * bell
+            }),
+            Self::Log => output.zip(g, at, |g, x| g / x),
             Self::Neg => slope!(_x => -one),
             Self::Powf(power) => slope!(x => of(power) * x.powf(of(power - 1.))),
             Self::Recip => slope!(y => -y * y),
-            Self::Relu => each2(g, at, output, |g, y| if y > zero { g } else { zero }),
+            Self::Relu => output.zip(g, at, |g, y| if y > zero { g } else { zero }),
             Self::Sigmoid => slope!(y => y * (one - y)),
             Self::Silu => slope!(x => {
                 let s = x.sigmoid();
@@ -216,7 +208,7 @@ impl Unary {
             Self::Sqr => slope!(x => x + x),
             Self::Sqrt => slope!(y => of(0.5) / y),
             Self::Tanh => slope!(y => one - y * y),
-        }
+        };
     }
 
     /// In candle's ops, for any device.
@@ -290,11 +282,6 @@ impl Unary {
 fn sign<T: Number>(x: T) -> T {
     let step = |on: bool| if on { T::one() } else { T::zero() };
     step(x > T::zero()).minus(step(x < T::zero()))
-}
-
-#[inline(always)]
-fn normal_cdf<T: Real>(x: T) -> T {
-    T::of(0.5) * (x * T::of(-FRAC_1_SQRT_2)).erfc()
 }
 
 /// Converts to another dtype.

@@ -7,7 +7,8 @@ use super::module::Module;
 use super::param::Param;
 use super::weights::{Init, Weights};
 use crate::error::{Result, ensure};
-use crate::tensor::{ShardTensor, tape};
+use crate::tensor::ShardTensor;
+use crate::world::LayerKey;
 
 /// `x Wᵀ + b`, with a `weight` of `[outputs, inputs]` and a `bias`.
 ///
@@ -131,9 +132,7 @@ impl Module for RmsNorm {
 #[derive(Clone, Debug)]
 pub struct Dropout {
     p: f64,
-    seed: u64,
-    /// Under which the world counts this layer's calls.
-    source: u64,
+    key: LayerKey,
     training: Arc<AtomicBool>,
 }
 
@@ -141,12 +140,7 @@ impl Dropout {
     /// A layer whose choices follow from the weights' seed and prefix, and from how often it has
     /// been called. Give each its own [`pp`](Weights::pp).
     pub fn new(p: f64, weights: &Weights) -> Self {
-        Self {
-            p,
-            seed: weights.seed_here(),
-            source: tape::next_id(),
-            training: weights.training.clone(),
-        }
+        Self { p, key: weights.random_layer(), training: weights.training.clone() }
     }
 }
 
@@ -156,7 +150,7 @@ impl Module for Dropout {
         if !self.training.load(Ordering::Relaxed) {
             return Ok(x.clone());
         }
-        x.dropout_by(x.mesh().world().next_stream(self.source, self.seed), self.p)
+        x.dropout_by(x.mesh().world().next_stream(self.key), self.p)
     }
 }
 

@@ -14,7 +14,7 @@ use crate::fingerprint::fingerprint;
 use crate::local::generate::Stream;
 use crate::sharding::{Along, Placement, Sharding};
 use crate::tensor::{ShardTensor, Spec, tape};
-use crate::world::Mesh;
+use crate::world::{LayerKey, Mesh};
 
 /// How a new parameter starts.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -61,7 +61,7 @@ struct RandomLayer {
     /// How many were made under that prefix before it.
     index: usize,
     /// Under which the world counts its draws.
-    key: (u64, u64),
+    key: LayerKey,
 }
 
 impl RandomLayer {
@@ -168,15 +168,13 @@ impl<'a> Weights<'a> {
         self.training.store(training, Ordering::Relaxed);
     }
 
-    /// What random numbers under this prefix start from. It opens a counter for the layer that is
-    /// being made, which checkpoints then hold.
-    pub(super) fn seed_here(&self) -> u64 {
+    /// Notes a layer under this prefix that draws random numbers, whose count checkpoints then hold.
+    pub(super) fn random_layer(&self) -> LayerKey {
         let seed = fingerprint((self.seed(), &self.prefix));
         let (key, mut layers) = ((seed, tape::next_id()), self.random_layers.lock());
         let index = layers.iter().filter(|layer| layer.prefix == self.prefix).count();
         layers.push(RandomLayer { prefix: self.prefix.clone(), index, key });
-        self.mesh.world().draws().layers.insert(key, (seed, 0));
-        seed
+        key
     }
 
     fn seed(&self) -> u64 {

@@ -1,6 +1,6 @@
 //! Counts random draws, so that every rank names the same stream for the same draw.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 
 use super::mesh::Mesh;
 use super::rank::World;
@@ -10,14 +10,16 @@ use crate::local::generate::Stream;
 /// A seed, and how often it has drawn. Checkpoints hold these, so their streams must never change.
 type Counter = (u64, u64);
 
+/// A random layer's first seed, and its id.
+pub(crate) type LayerKey = (u64, u64);
+
 #[derive(Clone, Default)]
 pub(crate) struct Draws {
     /// By the mesh's ranks in ascending order. No ranks stand for all, however many those are.
     pub meshes: HashMap<Vec<usize>, Counter>,
     /// Where a mesh starts that has not drawn yet.
     pub start: Counter,
-    /// By the layer's first seed, and an id from just before it was made.
-    pub layers: BTreeMap<(u64, u64), Counter>,
+    pub layers: HashMap<LayerKey, Counter>,
     calls: HashMap<u64, u64>,
 }
 
@@ -27,12 +29,8 @@ fn advance((seed, count): &mut Counter) -> Stream {
 }
 
 impl World {
-    /// The next stream of the layer with this id and seed. Its counter is the last that was opened
-    /// with that seed before it.
-    pub(crate) fn next_stream(&self, source: u64, seed: u64) -> Stream {
-        let layers = &mut self.draws().layers;
-        let opened = layers.range((seed, 0)..=(seed, source)).next_back().map(|(&key, _)| key);
-        advance(layers.entry(opened.unwrap_or((seed, source))).or_insert((seed, 0)))
+    pub(crate) fn next_stream(&self, layer: LayerKey) -> Stream {
+        advance(self.draws().layers.entry(layer).or_insert((layer.0, 0)))
     }
 
     /// Numbers the calls of a layer from 1. A call that is recomputed gets its old number.

@@ -11,6 +11,7 @@ use super::rank::World;
 use crate::comm::{MpiLauncher, Settings};
 use crate::error::{Error, Result, ensure};
 use crate::local::device::DeviceKind;
+use crate::local::memory::keep_freed_memory;
 
 /// More threads than this are a slip, and would exhaust the process before any error.
 const MOST_THREADS: usize = 4096;
@@ -140,6 +141,9 @@ impl Launcher {
             timeline: self.trace.clone().or(named.map(PathBuf::from)),
             profile: switch("SHARDTENSOR_PROFILE")?.unwrap_or(false),
         };
+        if switch("SHARDTENSOR_KEEP_MEMORY")?.unwrap_or(true) {
+            keep_freed_memory();
+        }
         let job = Job { settings, threads, observers };
         let Some(mpi) = MpiLauncher::detect().filter(|_| !self.force_threads) else {
             let ranks = count("ranks", self.ranks, "SHARDTENSOR_RANKS")?;

@@ -7,6 +7,7 @@ mod mesh;
 mod observe;
 mod rank;
 
+pub(crate) use draws::LayerKey;
 pub use launcher::{Launcher, exit_code, launch};
 pub use mesh::Mesh;
 pub use rank::World;

@@ -40,9 +40,9 @@ fn advance<T: Real>(scores: &mut [T], [top, total]: &mut [T; 2], sum: &mut [T]) 
     // A NaN that this skips still reaches the total.
     let higher = fold_lanes(scores, scores, *top, |x, _| x, |a, b| if b > a { b } else { a });
     for score in &mut *scores {
-        *score = (*score - higher).quick_exp();
+        *score = (*score - higher).quick_decay();
     }
-    let factor = (*top - higher).quick_exp();
+    let factor = (*top - higher).quick_decay();
     sum.iter_mut().for_each(|sum| *sum *= factor);
     *total = *total * factor + fold_lanes(scores, scores, T::of(0.), |x, _| x, T::plus);
     *top = higher;
@@ -52,7 +52,7 @@ fn advance<T: Real>(scores: &mut [T], [top, total]: &mut [T; 2], sum: &mut [T]) 
 #[inline(always)]
 fn retreat<T: Real>(scores: &mut [T], slopes: &mut [T], log_total: T, overlap: T) {
     for (score, slope) in scores.iter_mut().zip(slopes) {
-        *score = (*score - log_total).quick_exp();
+        *score = (*score - log_total).quick_decay();
         *slope = *score * (*slope - overlap);
     }
 }
