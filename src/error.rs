@@ -136,3 +136,12 @@ macro_rules! ensure {
     };
 }
 pub(crate) use ensure;
+
+/// `eprintln!` in one write, which ranks do not interleave, and without its panic on a closed pipe.
+macro_rules! say {
+    ($($line:tt)+) => {{
+        let line = format!($($line)+) + "\n";
+        let _ = std::io::Write::write_all(&mut std::io::stderr(), line.as_bytes());
+    }};
+}
+pub(crate) use say;

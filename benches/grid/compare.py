@@ -13,6 +13,8 @@ MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--mca", "btl", "s
 CORES = sorted(os.sched_getaffinity(0))[:2]
 # The most memory that one of 4 ranks may take, as a fraction of a single rank's.
 MEMORY = {"unet": 0.35, "attention": 0.55}
+# What each model has gained from a second rank. Attention should gain as much as the U-Net.
+GAINS: dict[str, float] = {}
 
 
 def at_once(*jobs: tuple[list[str], list[int]]) -> dict[str, float]:
@@ -43,13 +45,20 @@ def speed(ours: str, model: str, steps: str) -> None:
 
 
 def scaling(ours: str, model: str, steps: str) -> None:
-    whole, half = ([ours, model, divisor, steps] for divisor in "12")
-    alone = at_once((whole, CORES[:1]))["seconds"]
-    together = at_once(([*MPIRUN, "--bind-to", "core", "-n", "2", *whole], CORES))["seconds"]
-    apart = at_once(*((half, [core]) for core in CORES))["seconds"]
+    """The three take turns, as a shared machine changes its speed. Each run warms up by a step."""
+    whole, half = ([ours, model, divisor, "2"] for divisor in "12")
+    rivals = [
+        [(whole, CORES[:1])],
+        [([*MPIRUN, "--bind-to", "core", "-n", "2", *whole], CORES)],
+        [(half, [core]) for core in CORES],
+    ]
+    rounds = [[at_once(*jobs)["seconds"] for jobs in rivals] for _ in range(int(steps))]
+    alone, together, apart = map(min, zip(*rounds, strict=True))
     figures = f"scaling {apart / together:.0%}: 2 ranks {together:.2f} s, 2 halves {apart:.2f} s"
-    gain = f"{alone / together:.2f} times as fast as 1 rank on 1 core ({alone:.2f} s)"
-    show(model, f"{figures}; {gain}", apart >= 0.9 * together)
+    show(model, figures, apart >= 0.9 * together)
+    GAINS[model] = alone / together
+    figures = f"2 ranks are {GAINS[model]:.2f} times as fast as 1 on 1 core ({alone:.2f} s)"
+    show(model, figures, GAINS[model] >= GAINS.get("unet", 0))
 
 
 def memory(ours: str, model: str, _steps: str) -> None:

@@ -140,12 +140,14 @@ class Bench:
 
     def scaling(self) -> None:
         table("input", "method", "2 ranks", "two half-size jobs", "scaling", "1 rank", "speedup")
-        common = [str(POINTS), "--repeat", "5"]
-        alone = self.under_mpi(1, *common)["seconds"]
+        common = [str(POINTS), "--repeat", "2"]
         for cloud, flags in [("bisected", ["--bisected"]), ("shuffled", [])]:
-            halves = self.under_mpi(2, *common, *flags, "--independent")["seconds"]
-            for method in ["routed", "ring"]:
-                both = self.under_mpi(2, *common, *flags, "--method", method)["seconds"]
+            ways = [["--independent"], ["--method", "routed"], ["--method", "ring"]]
+            jobs = [(1, common), *((2, [*common, *flags, *way]) for way in ways)]
+            # They take turns, as a shared machine changes its speed.
+            rounds = [[self.under_mpi(n, *job)["seconds"] for n, job in jobs] for _ in range(5)]
+            alone, halves, *times = map(min, zip(*rounds, strict=True))
+            for method, both in zip(["routed", "ring"], times, strict=True):
                 row(cloud, method, both, halves, f"{halves / both:.0%}", alone, alone / both)
 
     def large(self) -> None:

@@ -12,8 +12,8 @@ PEER = [sys.executable, "-W", "ignore", str(Path(__file__).with_name("peer.py"))
 TUNED = ["env", "MALLOC_MMAP_MAX_=0", "MALLOC_TRIM_THRESHOLD_=16000000000"]
 MODEL = ["--hidden", "128", "--layers", "4", "--json"]
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--mca", "btl", "self,vader"]
-# Prints the peak memory of each process that it wraps, in KiB.
-PEAK = ["/usr/bin/time", "--format", "peak %M"]
+# Prints the peak memory of each process that it wraps, in KiB. By `--output`, it is one write.
+PEAK = ["/usr/bin/time", "--append", "--output", "/dev/stderr", "--format", "peak %M"]
 CORES = sorted(os.sched_getaffinity(0))[:2]
 
 Run = tuple[dict[str, Any], float]

@@ -6,7 +6,7 @@ use super::load::Checkpoint;
 use super::save::repeated;
 use super::state::{Loaded, State};
 use crate::disk::{agree, fault};
-use crate::error::Result;
+use crate::error::{Result, say};
 use crate::tensor::Spec;
 use crate::trace::Span;
 use crate::world::World;
@@ -30,7 +30,7 @@ pub fn resume(
     let random = &saved.manifest.random;
     if random.is_ambiguous_for(world) && world.rank() == 0 {
         let (then, now) = (random.ranks(), world.size());
-        eprintln!(
+        say!(
             "warning: resume: sub-meshes of {then} ranks drew random numbers, and cannot be matched with those of {now}; their next numbers are new, but not those of an unbroken run"
         );
     }

@@ -93,7 +93,9 @@ impl Communicator {
         };
         static TOLD: std::sync::Once = std::sync::Once::new();
         if self.rank() == 0 {
-            TOLD.call_once(|| eprintln!("note: {obstacle}, so tensors go through host memory"));
+            TOLD.call_once(|| {
+                crate::error::say!("note: {obstacle}, so tensors go through host memory")
+            });
         }
         Ok(())
     }

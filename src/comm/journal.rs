@@ -1,9 +1,10 @@
 //! A rank's last few communications, for messages about a job that hangs or is stopped.
 
 use std::collections::VecDeque;
-use std::fmt::{self, Write};
+use std::fmt;
 
 use super::scope::Scope;
+use crate::error::say;
 use crate::trace::Site;
 
 const KEPT: usize = 6;
@@ -56,16 +57,16 @@ impl Journal {
         }
     }
 
-    /// Prints the journal the first time, in one piece so that ranks do not interleave.
+    /// Prints the journal the first time.
     pub fn print_once(&mut self, rank: usize) {
         if !std::mem::replace(&mut self.printed, true) {
-            let mut text = format!("the last communications of rank {rank}:\n");
+            let mut text = format!("the last communications of rank {rank}:");
             for (entry, number) in
                 self.recent.iter().zip(self.calls + 1 - self.recent.len() as u64..)
             {
-                let _ = writeln!(text, "  {number:>6}  {entry}");
+                text += &format!("\n  {number:>6}  {entry}");
             }
-            eprint!("{text}");
+            say!("{text}");
         }
     }
 }

@@ -2,7 +2,7 @@
 //! or stopped by a signal.
 
 use std::fmt::Display;
-use std::io::Write;
+
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Once};
 use std::time::{Duration, Instant};
@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 use super::communicator::Communicator;
 use super::endpoint::Endpoint;
 use super::signals;
+use crate::error::say;
 
 const ROUND: Duration = Duration::from_millis(50);
 
@@ -81,11 +82,10 @@ pub(super) fn watch<T>(what: &'static str, timeout: Duration, call: impl FnOnce(
     result
 }
 
-/// What comes before a job ends its process. It writes past a test harness, which would keep the
-/// message for later.
+/// What comes before a job ends its process.
 pub(crate) fn last_words(error: impl Display) {
     sweep();
-    let _ = std::io::stderr().write_all(format!("error: {error}\n").as_bytes());
+    say!("error: {error}");
 }
 
 fn sweep() {

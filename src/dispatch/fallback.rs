@@ -3,7 +3,7 @@
 use candle_core::Tensor;
 
 use super::handler::Outputs;
-use crate::error::{Error, Result, ensure};
+use crate::error::{Error, Result, ensure, say};
 use crate::tensor::{ShardTensor, Spec};
 
 type OnWhole<'a> = &'a dyn Fn(&[&Tensor]) -> Result<Vec<Tensor>>;
@@ -27,7 +27,7 @@ pub(super) fn on_whole(op: &'static str, inputs: &[&ShardTensor], run: OnWhole) 
             format!("no sharded handler accepts {inputs:?}, so every rank needs all {bytes} bytes");
         ensure!(!mesh.world().settings().strict, op, "{cost}, which strict mode forbids");
         if mesh.comm()?.rank() == 0 && mesh.world().is_first_warning(op) {
-            eprintln!("warning: {op}: {cost}; gathering them");
+            say!("warning: {op}: {cost}; gathering them");
         }
     }
     let replicated = mesh.replicated();

@@ -26,6 +26,14 @@ impl Vacant {
         Ok(Self { storage, shape })
     }
 
+    /// Room for a library's copy of `source`. Zen 3 copies several times slower to an address just
+    /// past the source's within a page, which is where malloc puts the next block of the same size.
+    pub fn for_copy_of(source: *const [u8], shape: &Shape, dtype: DType) -> Result<Self> {
+        let mut first = Self::new(shape, dtype)?;
+        let distance = first.bytes().addr().wrapping_sub(source.addr()) % 4096;
+        if (1..32).contains(&distance) { Self::new(shape, dtype) } else { Ok(first) }
+    }
+
     /// Where to write. It stays valid when `self` is moved.
     pub fn bytes(&mut self) -> *mut [u8] {
         let len = self.shape.elem_count();

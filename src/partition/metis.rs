@@ -21,7 +21,7 @@ pub fn metis(sources: &ShardTensor, destinations: &ShardTensor, nodes: usize) ->
     by_owner(&metis_owners(sources, destinations, nodes, ranks)?)
 }
 
-/// Each node's part among any number, as [`metis`] finds it. Communicates.
+/// Each node's part among any number, as [`metis()`] finds it. Communicates.
 #[track_caller]
 pub fn metis_owners(
     sources: &ShardTensor,

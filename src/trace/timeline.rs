@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 
 use super::recorder::Work;
 use super::site::Site;
+use crate::error::say;
 
 const HEAD: &str = "{\"traceEvents\":[";
 const TAIL: &str = "\n]}\n";
@@ -82,7 +83,7 @@ impl Timeline {
         if let Some(file) = self.file.as_ref().filter(|_| !events.is_empty())
             && let Err(error) = append(file, &events)
         {
-            eprintln!("warning: the timeline of rank {} stops here: {error}", self.process - 1);
+            say!("warning: the timeline of rank {} stops here: {error}", self.process - 1);
             self.file = None;
         }
         self.written = Instant::now();

@@ -64,7 +64,8 @@ pub(super) fn on_rank<T: Send>(
 ) -> Result<T> {
     let comm = Communicator::world(Endpoint::new(transport, job.settings));
     let _sentry = Sentry::post(&comm);
-    let result = in_pool(&comm, job, program).inspect_err(|error| comm.endpoint().poison(error));
+    let result = catching(|| in_pool(&comm, job, program))
+        .inspect_err(|error| comm.endpoint().poison(error));
     match (comm.endpoint().close(), result) {
         // With one rank there is nobody to tell apart, so the error keeps its type.
         (_, Err(error)) if comm.size() == 1 => Err(error),
@@ -82,11 +83,14 @@ fn in_pool<T: Send>(comm: &Communicator, job: &Job, program: Program<T>) -> Resu
     let pool = pool.thread_name(move |_| format!("rank {rank}")).build().map_err(Error::other)?;
     pool.install(|| {
         comm.endpoint().adopt();
-        let run = || catch_unwind(AssertUnwindSafe(|| program(&world))).map_err(panicked)?;
-        let result = job.observers.watch(comm, run)?;
+        let result = job.observers.watch(comm, || catching(|| program(&world)))?;
         comm.meet("the end of the job")?;
         Ok(result)
     })
+}
+
+fn catching<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(work)).map_err(panicked)?
 }
 
 fn panicked(payload: Box<dyn Any + Send>) -> Error {

@@ -9,7 +9,7 @@ use super::job::{self, Job};
 use super::observe::Observers;
 use super::rank::World;
 use crate::comm::{MpiLauncher, Settings};
-use crate::error::{Error, Result, ensure};
+use crate::error::{Error, Result, ensure, say};
 use crate::local::device::DeviceKind;
 use crate::local::memory::keep_freed_memory;
 
@@ -172,7 +172,7 @@ pub fn exit_code<T>(result: Result<T>) -> ExitCode {
     let Err(error) = result else { return ExitCode::SUCCESS };
     let known_to_all = matches!(error, Error::Failed { .. });
     if !known_to_all || MpiLauncher::process_rank().unwrap_or(0) == 0 {
-        eprintln!("error: {error}");
+        say!("error: {error}");
     }
     ExitCode::FAILURE
 }

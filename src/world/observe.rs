@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use crate::comm::{Communicator, START};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, say};
 use crate::trace::{self, Timeline};
 
 /// Rank 0's count for all, as a launcher may hand variables only to the ranks of its own host.
@@ -20,7 +20,7 @@ impl Observers {
             return trace::with_timeline(timeline, program);
         }
         let (result, profile) = trace::profile(|| trace::with_timeline(timeline, program));
-        eprintln!("the profile of rank 0:\n{profile}");
+        say!("the profile of rank 0:\n{profile}");
         result
     }
 

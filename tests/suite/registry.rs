@@ -145,3 +145,16 @@ fn an_op_without_a_sharded_handler_gathers_unless_strict() {
     );
     launcher(2).strict(true).run(|world| flipped(world, Replicate)).unwrap();
 }
+
+#[test]
+fn a_gather_is_announced_once_for_the_job() {
+    use crate::common::job::{Job, be_the_job, commands};
+    be_the_job(|world, _| {
+        (0..3).try_for_each(|_| dispatch::call(Flip, &[&tensor(world, Shard(0))?]).map(drop))
+    });
+    for ending in commands().into_iter().map(|command| Job::start(command).end()) {
+        let warnings: Vec<_> =
+            ending.stderr.lines().filter(|line| line.contains("warning: test_flip")).collect();
+        assert!(matches!(warnings[..], [one] if one.contains("64 bytes")), "{}", ending.log);
+    }
+}

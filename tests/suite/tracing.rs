@@ -134,3 +134,17 @@ fn a_subscriber_sees_ops_and_communication() {
     let ending = Job::start(commands().pop().unwrap()).end();
     assert!(ending.status.success(), "{}", ending.log);
 }
+
+#[test]
+fn a_closed_pipe_takes_the_profile_and_not_the_job() {
+    be_the_job(|world, _| {
+        let (reader, writer) = std::io::pipe()?;
+        drop(reader);
+        // SAFETY: both descriptors are open, and stderr stays so.
+        unsafe { libc::dup2(std::os::fd::AsRawFd::as_raw_fd(&writer), libc::STDERR_FILENO) };
+        step(world).map(drop)
+    });
+    let mut command = commands().pop().unwrap();
+    command.env("SHARDTENSOR_PROFILE", "1");
+    assert!(Job::start(command).end().status.success());
+}

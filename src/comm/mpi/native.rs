@@ -147,8 +147,9 @@ impl Native<'_> {
     ) -> Result<Option<Vec<Tensor>>> {
         let Some((datatype, op)) = self.arithmetic(op) else { return Ok(None) };
         let mine = root.is_none_or(|root| root == self.me);
-        let mut total = mine.then(|| Vacant::new(tensor.shape(), self.dtype)).transpose()?;
         let term = bytes_of(tensor)?;
+        let mut total =
+            mine.then(|| Vacant::for_copy_of(term, tensor.shape(), self.dtype)).transpose()?;
         for start in (0..term.len()).step_by(CHUNK) {
             let len = (CHUNK.min(term.len() - start) / self.dtype.size_in_bytes()) as c_int;
             let to = total

@@ -78,7 +78,8 @@ impl Attention<'_> {
 /// The lowest finite number, in the shape of a tensor.
 fn lowest(like: &Tensor) -> Result<Tensor> {
     let ones = identity(ReduceOp::Product, like.shape(), like.dtype(), like.device())?;
-    Unary::Affine(with_real!(like.dtype(), T => f64::from(T::MIN)), 0.).apply(&ones)
+    let lowest = if like.dtype() == candle_core::DType::F64 { f64::MIN } else { f32::MIN.into() };
+    Unary::Affine(lowest, 0.).apply(&ones)
 }
 
 /// `op` between each row of `x` and that row's one number.

@@ -71,8 +71,8 @@ impl Fetch {
         let axis = input.sharding().axis_of(dim).filter(|&axis| input.mesh().shape()[axis] > 1);
         if let Some((axis, (held, owned))) = axis.zip(splits) {
             let runs = |part| boundary.runs(reach(owned.span(part)), len);
-            fetch.runs = runs(input.part(axis));
             fetch.route = Some(Route::to_runs(input.mesh().axis_comm(axis)?, held, &runs)?);
+            fetch.runs = runs(input.part(axis));
         }
         Ok(fetch)
     }

@@ -187,7 +187,7 @@ fn a_rank_holds_and_reads_little_more_than_its_share() {
     });
     on_threads(8, |world| {
         let (mesh, saved) = (world.mesh(), Checkpoint::open(&folder, world)?);
-        for dim in 0..2 {
+        for (dim, len) in DIMS.into_iter().enumerate() {
             let before = bytes_read();
             let (x, allocated) = measure(|| saved.load("x", &mesh, &[Shard(dim)]));
             let read = bytes_read().zip(before).map_or(0, |(after, before)| after - before);
@@ -196,7 +196,7 @@ fn a_rank_holds_and_reads_little_more_than_its_share() {
                 "{read} {}",
                 allocated.peak
             );
-            let share = DIMS[dim] / 8;
+            let share = len / 8;
             assert_same(&x?.to_local()?, &whole.narrow(dim, share * world.rank(), share)?);
         }
         Ok(())
