@@ -62,10 +62,17 @@ impl Random {
             draws.start = self.starts[world.rank()];
         } else {
             // The old sub-meshes are gone. New ones go on from the furthest, and repeat no draw.
-            let counters = self.sub_meshes.iter().map(|&(_, counter)| counter);
-            draws.start = counters.max_by_key(|&(_, count)| count).unwrap_or(self.starts[0]);
+            // One may have been the whole world then, or be it now.
+            let furthest = |size: Option<usize>| {
+                let alike = self
+                    .sub_meshes
+                    .iter()
+                    .filter(|(ranks, _)| size.is_none_or(|size| size == ranks.len()));
+                alike.map(|&(_, counter)| counter).max_by_key(|&(_, count)| count)
+            };
+            draws.start = furthest(None).or(whole).unwrap_or(self.starts[0]);
             if draws.start != self.starts[0] {
-                whole.get_or_insert(self.starts[0]);
+                whole = whole.or(furthest(Some(world.size()))).or(Some(self.starts[0]));
             }
         }
         draws.meshes.extend(whole.map(|counter| (Vec::new(), counter)));

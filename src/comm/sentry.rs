@@ -128,6 +128,7 @@ fn stop(ranks: &[Arc<Endpoint>], signal: &str) -> ! {
 }
 
 fn time_out(ranks: &[Arc<Endpoint>], what: &str, limit: Duration) -> ! {
+    signals::end_process_soon();
     let (mut who, mut whereabouts) = (String::new(), String::new());
     if let Some(stuck) = ranks.iter().find(|rank| rank.transport.name() == "mpi") {
         let (rank, mut journal) = (stuck.transport.rank(), stuck.journal.lock());

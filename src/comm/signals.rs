@@ -11,6 +11,7 @@ extern "C" fn note(signal: c_int) {
     // A handler that the program installed later may call the one that it replaced.
     if handler(signal) == ours() {
         CAUGHT.store(signal, Ordering::Relaxed);
+        end_process_soon();
     }
 }
 
@@ -47,6 +48,12 @@ pub(super) fn release() {
 pub(super) fn caught() -> Option<&'static str> {
     let caught = CAUGHT.load(Ordering::Relaxed);
     SIGNALS.into_iter().find(|&(signal, _)| signal == caught).map(|(_, name)| name)
+}
+
+/// Bounds the tidying up, which a full pipe or a dead file server could block for good.
+pub(super) fn end_process_soon() {
+    // SAFETY: takes no pointer, and a handler may call it.
+    unsafe { libc::alarm(5) };
 }
 
 /// Ends the process as the caught signal would have, or else with status 1. Exit handlers do not

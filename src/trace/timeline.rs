@@ -2,7 +2,7 @@
 //! append, so a job that is killed leaves a timeline too.
 
 use std::collections::BTreeMap;
-use std::fs::File;
+use std::fs::{File, TryLockError};
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
@@ -69,7 +69,7 @@ impl Timeline {
             json!({"ph": "X", "name": work.name, "cat": category, "ts": ts, "dur": dur, "args": args}),
         );
         if self.events.len() > BATCH.0 || self.written.elapsed() > BATCH.1 {
-            self.flush();
+            self.flush(Duration::ZERO);
         }
     }
 
@@ -78,29 +78,37 @@ impl Timeline {
         self.events += &format!(",\n{event}");
     }
 
-    fn flush(&mut self) {
-        let events = std::mem::take(&mut self.events);
-        if let Some(file) = self.file.as_ref().filter(|_| !events.is_empty())
-            && let Err(error) = append(file, &events)
-        {
+    /// A lock, and not `O_APPEND`, orders the ranks: it also works over NFS. A rank that has stalled
+    /// may hold it, so the events wait for the next time if it is not free within `patience`.
+    fn flush(&mut self, patience: Duration) {
+        self.written = Instant::now();
+        let Some(file) = &self.file else { return self.events.clear() };
+        while let Err(TryLockError::WouldBlock) = file.try_lock() {
+            if self.written.elapsed() > patience {
+                return;
+            }
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        let appended = append(file, &std::mem::take(&mut self.events));
+        let _ = file.unlock();
+        if let Err(error) = appended {
             say!("warning: the timeline of rank {} stops here: {error}", self.process - 1);
             self.file = None;
         }
-        self.written = Instant::now();
     }
 }
 
 impl Drop for Timeline {
     fn drop(&mut self) {
-        self.flush();
+        self.flush(Duration::from_secs(3));
     }
 }
 
-/// A lock, and not `O_APPEND`, orders the ranks: it also works over NFS.
 fn append(file: &File, events: &str) -> io::Result<()> {
-    file.lock()?;
-    let end = file.metadata()?.len().saturating_sub(TAIL.len() as u64);
-    let events = if end == HEAD.len() as u64 { &events[1..] } else { events };
-    let written = file.write_all_at([events, TAIL].concat().as_bytes(), end);
-    file.unlock().and(written)
+    let len = file.metadata()?.len();
+    let end = len.saturating_sub(TAIL.len() as u64);
+    let events = if end == HEAD.len() as u64 { events.trim_start_matches(',') } else { events };
+    file.write_all_at([events, TAIL].concat().as_bytes(), end).inspect_err(|_| {
+        let _ = file.set_len(len).and_then(|()| file.write_all_at(TAIL.as_bytes(), end));
+    })
 }

@@ -56,7 +56,6 @@ fn a_rank_calls_another_collective() {
 #[test]
 fn a_rank_errs_and_the_others_never_communicate() {
     let program = |world: &World, _: &Path| {
-        std::thread::sleep(std::time::Duration::from_millis(500));
         if world.rank() == 1 { Err(Error::other("out of paper")) } else { stall() }
     };
     endings(program).for_each(|ending| ending.assert_one_error(&["rank 1: out of paper"]));

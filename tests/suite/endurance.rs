@@ -82,5 +82,7 @@ fn the_search_and_graph_tests_pass_on_64_ranks() {
     let mut suite = Command::new(std::env::current_exe().unwrap());
     let output =
         suite.args(["search::", "graphs::"]).env("SHARDTENSOR_TEST_RANKS", "64").output().unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stdout));
+    let report = String::from_utf8_lossy(&output.stdout);
+    let ran = ["knn_equals_brute_force ... ok", "the_same_graph_on_any_splits ... ok"];
+    assert!(output.status.success() && ran.iter().all(|line| report.contains(line)), "{report}");
 }

@@ -185,3 +185,23 @@ fn half_precision_keeps_its_wide_moments() {
         Ok(())
     });
 }
+
+#[test]
+fn a_sub_mesh_goes_on_drawing_when_it_becomes_the_world_and_back() {
+    let folder = tempfile::tempdir().unwrap();
+    let draw = |world: &shardtensor::World| {
+        let mesh = shardtensor::Mesh::new(world, &[("data", world.size() / 2), ("rows", 2)])?;
+        let x = ShardTensor::rand(0f64, 1., 4, &mesh.sub_mesh(&["rows"])?, &[Shard(0)])?;
+        Result::<_>::Ok(values(&x.full_tensor()?))
+    };
+    let resumed = [4, 2, 4].map(|ranks| {
+        let job = launcher(ranks).run(|world| {
+            checkpoint::resume(&folder, world, &mut [])?;
+            let drawn = draw(world)?;
+            checkpoint::save(&folder, world, 0, &[]).map(|()| drawn)
+        });
+        job.unwrap().swap_remove(0)
+    });
+    let unbroken = launcher(2).run(|world| Ok([draw(world)?, draw(world)?, draw(world)?]));
+    assert_eq!(resumed, unbroken.unwrap()[0]);
+}

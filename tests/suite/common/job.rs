@@ -2,6 +2,7 @@
 
 use std::ffi::c_int;
 use std::fs::{self, File};
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus};
 use std::time::{Duration, Instant};
@@ -13,12 +14,12 @@ use super::mpi;
 
 const FOLDER: &str = "SHARDTENSOR_TEST_CHILD";
 
-/// Far more than any job needs, and far less than the default timeout or [`stall`].
-const PATIENCE: Duration = Duration::from_secs(150);
+/// Far more than any job needs, and less than the default timeout or [`stall`].
+const PATIENCE: Duration = Duration::from_secs(300);
 
 /// Never communicates again.
 pub fn stall() -> Result<()> {
-    std::thread::sleep(Duration::from_secs(400));
+    std::thread::sleep(Duration::from_secs(500));
     Ok(())
 }
 
@@ -30,6 +31,10 @@ pub fn be_the_job(program: impl Fn(&World, &Path) -> Result<()> + Sync) {
         let name = folder.join(format!("rank-{}", world.rank()));
         fs::write(name.with_extension("new"), std::process::id().to_string())?;
         fs::rename(name.with_extension("new"), name)?;
+        // A fault must not stop a rank before it has said who it is.
+        while !(0..3).all(|rank| folder.join(format!("rank-{rank}")).exists()) {
+            std::thread::sleep(Duration::from_millis(5));
+        }
         program(world, &folder.join("files"))
     });
     let failed = result.is_err();
@@ -69,6 +74,13 @@ impl Job {
         command
             .args([&test, "--exact", "--include-ignored", "--nocapture"])
             .env(FOLDER, folder.path());
+        // SAFETY: `signal` may be called after a fork. A shell's background jobs ignore Ctrl-C.
+        unsafe {
+            command.pre_exec(|| {
+                libc::signal(libc::SIGINT, libc::SIG_DFL);
+                Ok(())
+            })
+        };
         let child = command.stdout(log("stdout")).stderr(log("stderr")).spawn().unwrap();
         Self { child, folder, start: Instant::now(), command: format!("{command:?}") }
     }
