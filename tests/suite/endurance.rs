@@ -7,7 +7,7 @@ use shardtensor::graph::Graph;
 use shardtensor::nn::{AdamW, Dropout, MeshGraphNet, Module, Optimizer, Weights, loss};
 use shardtensor::{Result, ShardTensor, World};
 
-use crate::common::allocations::measure;
+use crate::common::allocations::held;
 use crate::common::job::{Job, be_the_job, commands};
 use crate::common::{assert_close, launcher};
 
@@ -39,20 +39,17 @@ fn resident_kib() -> Result<usize> {
 fn memory_does_not_grow_over_2000_steps() {
     be_the_job(|world, _| {
         let mut step = training(world, 60)?;
-        let mut steps = |count| (0..count).try_for_each(|_| step().map(drop));
-        steps(200)?;
-        let before = resident_kib()?;
-        let (result, allocated) = measure(|| steps(2000));
-        let after = resident_kib()?;
-        println!(
-            "{before} KiB resident, then {after}; the rank's thread kept {} bytes",
-            allocated.kept
-        );
-        // The first sees leaks in MPI too. The second is exact, where ranks do not trade buffers.
-        assert!(
-            after < before + 1024 && (world.transport() == "threads" || allocated.kept < 16_000)
-        );
-        result
+        let mut after = |steps| {
+            (0..steps).try_for_each(|_| step().map(drop))?;
+            world.comm().barrier()?;
+            let memory = (held(), resident_kib()?);
+            world.comm().barrier().map(|()| memory)
+        };
+        let (early, late) = (after(100)?, after(2000)?);
+        println!("(bytes held, KiB resident): {early:?}, then {late:?}");
+        // The first would show 8 bytes a step. The second also sees MPI's own memory.
+        assert!(late.0 < early.0 + 16_000 && late.1 < early.1 + 1024);
+        Ok(())
     });
     // MPICH spins while it waits, which takes too long with more ranks than cores.
     for command in

@@ -137,6 +137,9 @@ fn a_cut_link_ends_the_job_on_every_host() {
     let job = Job::start(hosts.mpirun(8));
     (0..3).for_each(|rank| _ = job.process(rank));
     ip(&format!("-n {}-0 link set port3 down", hosts.prefix));
+    job.outlive_the_ranks();
+    // Open MPI's launcher waits for its daemon beyond the cut, for as long as TCP does.
+    ip(&format!("-n {}-0 link set port3 up", hosts.prefix));
     let ending = job.end();
     let names_the_op =
         |error: &&str| error.contains("rank ") && error.contains("timed out after 8 s in");

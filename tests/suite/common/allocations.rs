@@ -1,12 +1,15 @@
-//! Watches what one thread allocates.
+//! Watches what is allocated.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
+use std::sync::atomic::{AtomicIsize, Ordering};
 
 thread_local! {
     /// Bytes held, the most held, and the largest single allocation.
     static USE: Cell<(isize, isize, usize)> = const { Cell::new((0, 0, 0)) };
 }
+
+static HELD: AtomicIsize = AtomicIsize::new(0);
 
 struct Watched;
 
@@ -14,6 +17,7 @@ struct Watched;
 static ALLOCATOR: Watched = Watched;
 
 fn note(change: isize) {
+    HELD.fetch_add(change, Ordering::Relaxed);
     let (held, peak, largest) = USE.get();
     USE.set((held + change, peak.max(held + change), largest.max(change.max(0) as usize)));
 }
@@ -52,4 +56,9 @@ pub fn measure<T>(f: impl FnOnce() -> T) -> (T, Allocated) {
     let result = f();
     let (kept, peak, largest) = USE.get();
     (result, Allocated { kept, peak, largest })
+}
+
+/// The bytes that all threads hold.
+pub fn held() -> isize {
+    HELD.load(Ordering::Relaxed)
 }

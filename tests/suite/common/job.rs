@@ -111,11 +111,16 @@ impl Job {
         }
     }
 
+    /// Waits until no rank's process is left.
+    pub fn outlive_the_ranks(&self) {
+        let processes = [0, 1, 2].map(|rank| self.process(rank));
+        self.until("the ranks to end", || !processes.into_iter().any(is_alive));
+    }
+
     /// Waits until the job has ended, and none of its processes is left.
     pub fn end(mut self) -> Ending {
-        let processes = [0, 1, 2].map(|rank| self.process(rank));
-        self.until("the end", || !is_alive(self.launcher()));
-        self.until("stray processes", || !processes.into_iter().any(is_alive));
+        self.outlive_the_ranks();
+        self.until("the launcher to end", || !is_alive(self.launcher()));
         let status = self.child.wait().unwrap();
         Ending { status, stderr: self.read("stderr"), log: self.log(), folder: self.folder }
     }

@@ -180,7 +180,7 @@ fn the_specs_choose_the_handler() {
 
 #[test]
 fn progress_reaches_one_on_the_rank_that_watches() {
-    on_ranks(&[1, 3], |world| {
+    let program = |world: &shardtensor::World| {
         let points = by_rows(&uniform(3000, 3), world)?;
         for method in METHODS {
             let seen = Arc::new(Mutex::new(Vec::new()));
@@ -198,5 +198,7 @@ fn progress_reaches_one_on_the_rank_that_watches() {
             );
         }
         Ok(())
-    });
+    };
+    on_threads(1, program);
+    on_threads(3, program);
 }

@@ -138,11 +138,13 @@ impl Case {
 
 fn for_cases(check: impl Fn(&mut StdRng, Case, u64) -> Result<()> + Sync) {
     on_ranks(&[1, 2, 3, 4, 6], |world| {
-        (0..40).map(|case| case + 1000 * world.size() as u64).try_for_each(|seed| {
-            let rng = &mut StdRng::seed_from_u64(seed);
-            let case = Case::new(rng, world)?;
-            check(rng, case, seed)
-        })
+        (0..40.min(512 / world.size() as u64))
+            .map(|case| case + 1000 * world.size() as u64)
+            .try_for_each(|seed| {
+                let rng = &mut StdRng::seed_from_u64(seed);
+                let case = Case::new(rng, world)?;
+                check(rng, case, seed)
+            })
     });
 }
 
