@@ -5,6 +5,7 @@
 
 mod api;
 
+use std::collections::hash_map::Entry;
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
@@ -68,11 +69,11 @@ impl Nccl {
     fn start(&mut self, call: Call, steps: Vec<Step>, tensors: Vec<Tensor>) -> Result<Flight> {
         let Call { line, header, group } = call;
         self.stream.context().bind_to_thread().map_err(fault)?;
-        if !self.comms.contains_key(&group.id) {
+        if let Entry::Vacant(place) = self.comms.entry(group.id) {
             // Not `ncclCommSplit`, which needs every rank of the parent.
             let id = if group.me == 0 { Id::new()?.to_bytes() } else { Vec::new() };
             let id = Id::from_bytes(&header.agree(line, group, Some(id))?[0])?;
-            self.comms.insert(group.id, Comm::join(id, group.ranks.len(), group.me)?);
+            place.insert(Comm::join(id, group.ranks.len(), group.me)?);
             self.poll(line, &header.call, || self.comms[&group.id].is_ready())?;
         }
         self.stream.join(&*cuda::stream(&self.device)?).map_err(fault)?;
