@@ -151,10 +151,6 @@ impl Drop for Transaction<'_> {
     fn drop(&mut self) {
         if !self.committed {
             sweep(self.folder, |save| save == self.save);
-            // A rank that has stalled may yet make its part, which must not pass for a checkpoint's.
-            if !manifest_path(self.folder).exists() {
-                let _ = File::create_new(draft_path(self.folder, self.save));
-            }
         }
         // Closing would not be enough while a forked child shares the descriptor.
         let _ = self.lock.unlock();

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use super::folder::{Transaction, draft_path};
+use super::folder::{Transaction, draft_path, part_path};
 use super::manifest::Manifest;
 use super::part::{self, Report, file_order};
 use super::random::Random;
@@ -46,7 +46,10 @@ pub fn save(
         fault(folder, format!("rank {rank} does not see the folder that rank 0 does: {error}"))
     });
     agree(comm, folder, seen)?;
-    let reports = comm.share(OP, &part::write(world, folder, save, step, &contents.tensors)?)?;
+    // A rank that has stalled may make its part after rank 0 has tidied up.
+    let remove = |_: &_| _ = std::fs::remove_file(part_path(folder, save, world.rank()));
+    let report = part::write(world, folder, save, step, &contents.tensors).inspect_err(remove)?;
+    let reports = comm.share(OP, &report)?;
     let committed = transaction.as_mut().map_or(Ok(()), |transaction| {
         let (parts, tensors) = Default::default();
         let mut manifest = Manifest { save, step, parts, tensors, numbers, random };

@@ -11,6 +11,7 @@ use super::operand::Beside;
 use super::rules::{Linearity, Rule};
 use crate::dispatch::{Backward, Handler, Keep, Op, Outputs, call};
 use crate::error::{Result, ensure};
+use crate::local::detour::cast;
 use crate::local::number::accumulator;
 use crate::local::reduce::reduce;
 use crate::local::rows::reshape;
@@ -93,7 +94,7 @@ impl Over {
             reduction,
         };
         let total = rule.run(&[x], |x, shape: &Shape| {
-            reshape(&reduce(&x[0].to_dtype(dtype)?, &self.dims, reduction, scale)?, shape.dims())
+            reshape(&reduce(&cast(&x[0], dtype)?, &self.dims, reduction, scale)?, shape.dims())
         })?;
         if total.rank() > 0 {
             return Ok(total.into());

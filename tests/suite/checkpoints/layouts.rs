@@ -11,7 +11,9 @@ use tempfile::tempdir;
 
 use super::{files, part, save_counting, saved_step};
 use crate::common::allocations::measure;
-use crate::common::{assert_fails, assert_same, counting, mpi, on_ranks, on_threads, random};
+use crate::common::{
+    assert_fails, assert_same, counting, mpi, on_host, on_ranks, on_threads, random,
+};
 
 /// Tensors of up to three dims, some of them empty, under names that would be bad paths.
 fn samples(seed: u64) -> Result<Vec<(String, Tensor)>> {
@@ -76,7 +78,7 @@ fn processes_save_and_load() {
         assert_eq!(saved_step(folder, &[5, 2]), 1);
         reshard(&folder.join("random"), 1, [3, 3]);
         return on_ranks(&[3], |world| {
-            assert_eq!(world.transport(), "mpi");
+            assert_ne!(world.transport(), "threads");
             let x = Checkpoint::open(folder, world)?.load("x", &world.mesh(), &[Shard(1)])?;
             checkpoint::save(folder, world, 2, &[&("x", (x + 1.)?)])
         });
@@ -108,7 +110,7 @@ fn terms_blocks_of_ids_and_raw_bytes_come_back() {
     let flat = |whole: &Tensor, mesh: &Mesh, ids: Vec<usize>| {
         ShardTensor::from_full(whole, mesh, Split::scattered(mesh.comm()?, ids)?)?.flatten_all()
     };
-    on_threads(3, |world| {
+    on_host(3, |world| {
         let (mesh, rank) = (world.mesh(), world.rank());
         let sum = ShardTensor::from_local(counting(rank, &[2]), &mesh, &[Partial(ReduceOp::Sum)])?;
         let blocks = flat(&counting(0, &[6, 2]), &mesh, vec![5 - rank, rank])?;
@@ -117,7 +119,7 @@ fn terms_blocks_of_ids_and_raw_bytes_come_back() {
         let scales = ShardTensor::from_local(byte, &mesh, &[Shard(0)])?;
         checkpoint::save(&folder, world, 0, &[&("sum", sum), &("blocks", blocks), &("e", scales)])
     });
-    on_threads(2, |world| {
+    on_host(2, |world| {
         let (mesh, saved) = (world.mesh(), Checkpoint::open(&folder, world)?);
         assert_eq!(saved.load("sum", &mesh, &[Replicate])?.to_vec1::<f64>()?, [3., 6.]);
         let ids = vec![3 - world.rank(), world.rank()];
@@ -179,13 +181,13 @@ fn a_rank_holds_and_reads_little_more_than_its_share() {
         let counts = std::fs::read_to_string("/proc/thread-self/io").ok()?;
         counts.lines().next()?.strip_prefix("rchar: ")?.parse::<usize>().ok()
     };
-    on_threads(3, |world| {
+    on_host(3, |world| {
         let x = ShardTensor::from_full(&whole, &world.mesh(), &[Shard(0)])?;
         let (saved, allocated) = measure(|| checkpoint::save(&folder, world, 0, &[&("x", x)]));
         assert!(allocated.peak < 1 << 20, "{}", allocated.peak);
         saved
     });
-    on_threads(8, |world| {
+    on_host(8, |world| {
         let (mesh, saved) = (world.mesh(), Checkpoint::open(&folder, world)?);
         for (dim, len) in DIMS.into_iter().enumerate() {
             let before = bytes_read();

@@ -9,7 +9,7 @@ use std::fmt::Debug;
 use std::time::Duration;
 
 use shardtensor::candle::{DType, Device, Tensor};
-use shardtensor::{Launcher, Result, World};
+use shardtensor::{DeviceKind, Launcher, Result, World};
 
 /// A launcher for so many thread ranks, or for all processes when the suite runs under `mpirun`.
 pub fn launcher(ranks: usize) -> Launcher {
@@ -33,6 +33,12 @@ pub fn on_ranks(counts: &[usize], program: impl Fn(&World) -> Result<()> + Sync)
 #[track_caller]
 pub fn on_threads(ranks: usize, program: impl Fn(&World) -> Result<()> + Sync) {
     launcher(ranks).threads().ranks(ranks).run(program).unwrap();
+}
+
+/// [`on_threads`] for a job that is about host memory, whatever `SHARDTENSOR_DEVICE` says.
+#[track_caller]
+pub fn on_host(ranks: usize, program: impl Fn(&World) -> Result<()> + Sync) {
+    launcher(ranks).threads().ranks(ranks).device(DeviceKind::Cpu).run(program).unwrap();
 }
 
 /// Asserts an error whose message has all these parts.

@@ -65,7 +65,14 @@ fn memory_is_linear_in_the_length() {
             let (gradients, allocated) = measure(step);
             gradients.map(|_| allocated.peak)
         };
-        launcher(2).threads_per_rank(1).run(run).unwrap().into_iter().max().unwrap()
+        launcher(2)
+            .device(shardtensor::DeviceKind::Cpu)
+            .threads_per_rank(1)
+            .run(run)
+            .unwrap()
+            .into_iter()
+            .max()
+            .unwrap()
     };
     // The scores between two shares would take 16 MiB.
     let (short, long) = (peak(2048), peak(4096));
