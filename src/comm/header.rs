@@ -13,17 +13,20 @@ use super::scope::Scope;
 use super::traffic::Kind;
 use super::transport::Group;
 use crate::error::{Error, Result};
+use crate::trace::Site;
 
 /// Children of each rank. Small groups agree in two hops, and 4,000 ranks in six.
 const FAN: usize = 16;
 
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Header {
     /// The kind, dtype, shape and root, and the op that needs them, as people read them.
     pub call: String,
     pub group: u64,
     pub sequence: u64,
     pub lineage: u64,
+    /// The line of the program. Ranks may reach one collective from different lines.
+    site: Option<String>,
 }
 
 impl Header {
@@ -33,7 +36,8 @@ impl Header {
             Some((op, lineage)) => (format!("{op} ({call})"), lineage),
             None => (call.to_string(), 0),
         };
-        Self { call, group: group.id, sequence: line.next_sequence(group.id), lineage }
+        let site = Site::current().map(|site| site.to_string());
+        Self { call, group: group.id, sequence: line.next_sequence(group.id), lineage, site }
     }
 
     /// Returns once every rank of the group has come with the same header. If each brings a note,
@@ -72,7 +76,8 @@ impl Header {
 
     fn compare(&self, me: usize, theirs: &Self, them: usize) -> Result<()> {
         let call = &self.call;
-        let reason = if self == theirs {
+        let numbers = |header: &Self| [header.group, header.sequence, header.lineage];
+        let reason = if *call == theirs.call && numbers(self) == numbers(theirs) {
             return Ok(());
         } else if *call != theirs.call {
             format!("rank {me} is at {call}, but rank {them} is at {}", theirs.call)
@@ -87,7 +92,10 @@ impl Header {
                  or in another order, or were given replicated data that differs"
             )
         };
-        Err(Error::Diverged { reason })
+        let lines = [(me, self), (them, theirs)].map(|(rank, header)| {
+            header.site.as_ref().map_or(String::new(), |site| format!("; rank {rank} is {site}"))
+        });
+        Err(Error::Diverged { reason: reason + &lines.concat() })
     }
 }
 

@@ -7,13 +7,13 @@ use crate::tensor::ShardTensor;
 /// The mean squared error.
 #[track_caller]
 pub fn mse(prediction: &ShardTensor, target: &ShardTensor) -> Result<ShardTensor> {
-    prediction.sub(target)?.sqr()?.mean_all()
+    errors("mse", prediction, target)?.sqr()?.mean_all()
 }
 
 /// The mean absolute error.
 #[track_caller]
 pub fn l1(prediction: &ShardTensor, target: &ShardTensor) -> Result<ShardTensor> {
-    prediction.sub(target)?.abs()?.mean_all()
+    errors("l1", prediction, target)?.abs()?.mean_all()
 }
 
 /// The mean cross-entropy of `[rows, classes]` logits, given each row's class.
@@ -28,4 +28,16 @@ pub fn cross_entropy(logits: &ShardTensor, classes: &ShardTensor) -> Result<Shar
         classes.dims()
     );
     logits.log_softmax(1)?.gather(&classes.unsqueeze(1)?, 1)?.mean_all()?.neg()
+}
+
+/// `sub` would suggest a broadcast, which here pairs every prediction with every target.
+#[track_caller]
+fn errors(op: &'static str, prediction: &ShardTensor, target: &ShardTensor) -> Result<ShardTensor> {
+    let (mine, theirs) = (prediction.dims(), target.dims());
+    ensure!(
+        mine == theirs,
+        op,
+        "the prediction is {mine:?}, but the target {theirs:?}; `squeeze` or `reshape` one"
+    );
+    prediction.sub(target)
 }

@@ -50,7 +50,9 @@ fn a_rank_returns_early() {
 
 #[test]
 fn a_rank_calls_another_collective() {
-    assert_ends(&["rank 0 is at sum", "rank 1 is at full_tensor"], |x| x.full_tensor().map(drop));
+    assert_ends(&["rank 0 is at sum", "rank 1 is at full_tensor", "; rank 1 is at tests/"], |x| {
+        x.full_tensor().map(drop)
+    });
 }
 
 #[test]

@@ -288,3 +288,15 @@ fn recomputing_with_a_changed_parameter_is_an_error() {
         Ok(())
     });
 }
+
+#[test]
+fn a_loss_does_not_suggest_a_broadcast() {
+    let job = shardtensor::launch(|world| {
+        let x = ShardTensor::ones(4, DType::F32, &world.mesh(), &[Shard(0)])?;
+        shardtensor::nn::loss::mse(&x.unsqueeze(1)?, &x)
+    });
+    crate::common::assert_fails(
+        job,
+        &["mse: the prediction is [4, 1], but the target [4]; `squeeze`"],
+    );
+}

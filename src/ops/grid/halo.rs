@@ -72,7 +72,7 @@ impl Halo {
             !sharding.is_partial()
                 && !sharding.split_of(dim).is_some_and(|split| split.is_scattered()),
             OP,
-            "the shares of {spec:?} are no blocks along dim {dim}; redistribute it first"
+            "the shares of {spec:?} are no blocks along dim {dim}; reduce it if it is partial, and `rebalance` it if it is scattered"
         );
         let reach =
             |rows: Range<usize>| rows.start as i64 - before as i64..(rows.end + after) as i64;
