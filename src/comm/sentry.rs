@@ -2,12 +2,12 @@
 //! or stopped by a signal.
 
 use std::fmt::Display;
-
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Once};
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
 use super::communicator::Communicator;
 use super::endpoint::Endpoint;
@@ -16,7 +16,7 @@ use crate::error::say;
 
 const ROUND: Duration = Duration::from_millis(50);
 
-/// A launcher kills all processes when the first ends, so the others give rank 0 time to speak.
+/// A launcher kills all processes when the first ends, so each gives the others time to speak.
 const DEFERENCE: Duration = Duration::from_millis(300);
 
 /// The ranks of this process's jobs.
@@ -54,9 +54,10 @@ impl Drop for Sentry {
 pub(crate) struct Litter(PathBuf);
 
 impl Litter {
-    pub fn new(path: PathBuf) -> Self {
-        LITTER.lock().push(path.clone());
-        Self(path)
+    /// Looks after the file that `make` gives, which no sweep can come between.
+    pub fn new(make: impl FnOnce() -> io::Result<PathBuf>) -> io::Result<Self> {
+        let mut litter = LITTER.lock();
+        Ok(Self(litter.push_mut(make()?).clone()))
     }
 
     pub fn path(&self) -> &Path {
@@ -84,12 +85,15 @@ pub(super) fn watch<T>(what: &'static str, timeout: Duration, call: impl FnOnce(
 
 /// What comes before a job ends its process.
 pub(crate) fn last_words(error: impl Display) {
-    sweep();
+    drop(sweep());
     say!("error: {error}");
 }
 
-fn sweep() {
-    LITTER.lock().iter().for_each(|path| drop(std::fs::remove_file(path)));
+/// Removes the litter. There is no more for as long as the result lives.
+fn sweep() -> MutexGuard<'static, Vec<PathBuf>> {
+    let litter = LITTER.lock();
+    litter.iter().for_each(|path| drop(std::fs::remove_file(path)));
+    litter
 }
 
 fn start() {
@@ -114,23 +118,18 @@ fn patrol() {
 
 fn stop(ranks: &[Arc<Endpoint>], signal: &str) -> ! {
     // After a failure the signal is the launcher's, and the cause has been told.
-    match ranks.iter().find(|rank| rank.transport.rank() == 0 && !rank.journal.lock().failed) {
-        Some(first) => {
-            let whereabouts = first.journal.lock().whereabouts();
-            last_words(format_args!("rank 0: stopped by {signal} {whereabouts}"));
-        }
-        None => {
-            sweep();
-            std::thread::sleep(DEFERENCE);
-        }
+    let first = ranks.iter().find(|rank| rank.transport.rank() == 0 && !rank.journal.lock().failed);
+    if let Some(first) = first {
+        let whereabouts = first.journal.lock().whereabouts();
+        last_words(format_args!("rank 0: stopped by {signal} {whereabouts}"));
     }
-    signals::end_process()
+    end(ranks)
 }
 
 fn time_out(ranks: &[Arc<Endpoint>], what: &str, limit: Duration) -> ! {
     signals::end_process_soon();
     let (mut who, mut whereabouts) = (String::new(), String::new());
-    if let Some(stuck) = ranks.iter().find(|rank| rank.transport.name() == "mpi") {
+    if let Some(stuck) = under_mpi(ranks) {
         let (rank, mut journal) = (stuck.transport.rank(), stuck.journal.lock());
         journal.print_once(rank);
         (who, whereabouts) = (format!("rank {rank}: "), format!(", {}", journal.whereabouts()));
@@ -139,7 +138,18 @@ fn time_out(ranks: &[Arc<Endpoint>], what: &str, limit: Duration) -> ! {
     last_words(format_args!(
         "{who}timed out after {seconds} s in {what}{whereabouts} (SHARDTENSOR_TIMEOUT sets the limit)"
     ));
-    // The other ranks are about to time out too, and have journals of their own to print.
-    std::thread::sleep(DEFERENCE);
+    end(ranks)
+}
+
+fn end(ranks: &[Arc<Endpoint>]) -> ! {
+    let _swept = sweep();
+    if let Some(rank) = under_mpi(ranks) {
+        std::thread::sleep(DEFERENCE);
+        rank.transport.abort();
+    }
     signals::end_process()
+}
+
+fn under_mpi(ranks: &[Arc<Endpoint>]) -> Option<&Arc<Endpoint>> {
+    ranks.iter().find(|rank| rank.transport.name() == "mpi")
 }

@@ -42,6 +42,10 @@ pub(crate) trait Transport: Send + Sync {
 
     /// Ends the job, and gives the mail that was never collected.
     fn close(&self, failure: Option<&Failure>) -> Result<Vec<Mail>>;
+
+    /// Tells the launcher of a failure that ends this process at once, if it could miss that.
+    /// Any thread may call it, and it need not return.
+    fn abort(&self) {}
 }
 
 /// A collective on whose arguments the ranks agree. `shapes` are those of the results.

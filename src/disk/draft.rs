@@ -39,7 +39,7 @@ impl Draft {
         let name = agree(comm, path, target.as_ref().map(Target::named).transpose().at(path))?;
         let text = name.as_ref().map(|name| OsString::from(name.path()));
         let text = comm.share("file", &text)?.swap_remove(0).unwrap_or_default();
-        let name = name.unwrap_or_else(|| Litter::new(text.into()));
+        let name = name.map_or_else(|| Litter::new(|| Ok(text.into())), Ok)?;
         let unseen = |error| {
             io::Error::other(format!(
                 "rank {} cannot open the file that rank 0 made: {error}",
@@ -115,8 +115,10 @@ impl Target {
             ))
         };
         let mut names = tempfile::Builder::new();
-        let made = names.prefix(".shardtensor-").suffix(".part").make_in(self.folder(), make);
-        Ok(Litter::new(made.map_err(unfit)?.into_temp_path().keep()?))
+        names.prefix(".shardtensor-").suffix(".part");
+        Litter::new(|| {
+            Ok(names.make_in(self.folder(), make).map_err(unfit)?.into_temp_path().keep()?)
+        })
     }
 }
 

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use candle_core::{DType, Tensor};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
-use super::abi::{Api, Handle, fault};
+use super::abi::{Abi, Api, Handle, fault};
 use super::launcher::MpiLauncher;
 use super::native::Native;
 use super::post::Post;
@@ -243,5 +243,14 @@ impl Transport for Mpi {
         // SAFETY: ends every process of the job.
         let _ = unsafe { self.process.api.MPI_Abort(self.process.api.handles.world, 1) };
         std::process::exit(1)
+    }
+
+    // MPICH's launcher may report success for processes that end together, or after a Ctrl-C.
+    fn abort(&self) {
+        let api = &self.process.api;
+        if api.abi != Abi::OpenMpi {
+            // SAFETY: the rank may be stuck in MPI, but this only writes to the launcher and exits.
+            let _ = unsafe { api.MPI_Abort(api.handles.world, 1) };
+        }
     }
 }
