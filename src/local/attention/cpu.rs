@@ -20,10 +20,11 @@ const QUERIES: usize = 192;
 /// The keys in a tile.
 const KEYS: usize = 384;
 
-/// The tiles of keys that some queries see.
-fn tiles(seen: &[usize]) -> impl Iterator<Item = Range<usize>> {
+/// The tiles of keys that some queries see, each after the number of queries that see none of it.
+fn tiles(seen: &[usize]) -> impl Iterator<Item = (usize, Range<usize>)> {
     let end = seen[seen.len() - 1];
-    (0..end).step_by(KEYS).map(move |start| start..end.min(start + KEYS))
+    let blind = |start| seen.partition_point(|&seen| seen <= start);
+    (0..end).step_by(KEYS).map(move |start| (blind(start), start..end.min(start + KEYS)))
 }
 
 /// The part of a row of scores that its query sees. The rest becomes zero.
@@ -72,10 +73,12 @@ pub(super) fn forward<T: Real>(block: &Attention) -> Result<Running> {
             let seen = &seen[task * QUERIES..][..states.len()];
             let q = &q[(head * len + task * QUERIES) * width..][..seen.len() * width];
             let q: Vec<T> = q.iter().map(|&q| q * T::of(scale)).collect();
-            for keys in tiles(seen) {
+            for (blind, keys) in tiles(seen) {
+                let (q, seen) = (&q[blind * width..], &seen[blind..]);
+                let (sums, states) = (&mut sums[blind * depth..], &mut states[blind..]);
                 let (k, v, n) = (&k[keys.start * width..], &v[keys.start * depth..], keys.len());
                 scores.resize(seen.len() * n, T::of(0.));
-                let (q, k) = (Matrix::rows(&q, width), Matrix::rows(k, width));
+                let (q, k) = (Matrix::rows(q, width), Matrix::rows(k, width));
                 multiply_onto(q, k.t(), width, n, scores, false);
                 for (query, (row, sum)) in
                     scores.chunks_mut(n).zip(sums.chunks_mut(depth)).enumerate()
@@ -125,8 +128,11 @@ pub(super) fn backward<T: Real>(block: &Attention, upstream: &Upstream) -> Resul
         for (head, first, of_q) in tasks {
             let (m, row, slab) = (of_q.len() / width, head * len + first, head / heads * count);
             let q: Vec<T> = q[row * width..][..m * width].iter().map(|&q| q * scale).collect();
-            let (q, g) = (Matrix::rows(&q, width), Matrix::rows(&g[row * depth..], depth));
-            for keys in tiles(&seen[first..][..m]) {
+            for (blind, keys) in tiles(&seen[first..][..m]) {
+                let (m, first, row) = (m - blind, first + blind, row + blind);
+                let (q, of_q) =
+                    (Matrix::rows(&q[blind * width..], width), &mut of_q[blind * width..]);
+                let g = Matrix::rows(&g[row * depth..], depth);
                 let k = Matrix::rows(&k[(slab + keys.start) * width..], width);
                 let (v, n) = (Matrix::rows(&v[(slab + keys.start) * depth..], depth), keys.len());
                 scores.resize(m * n, T::of(0.));
