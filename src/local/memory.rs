@@ -136,8 +136,8 @@ pub(crate) fn prefer_huge_pages<T>(memory: &mut [T]) {
     }
 }
 
-/// Tells glibc to keep freed blocks of up to 64 MiB for the next op, which would otherwise spend much
-/// of its time on page faults. It leaves alone a process whose user has tuned malloc.
+/// Tells glibc to keep freed blocks for the next op, which would otherwise spend much of its time on
+/// page faults. It leaves alone a process whose user has tuned malloc.
 pub(crate) fn keep_freed_memory() {
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
     {
@@ -148,12 +148,17 @@ pub(crate) fn keep_freed_memory() {
                     || value.to_string_lossy().contains("glibc.malloc.")
             };
             if !std::env::vars_os().any(tunes) {
-                // SAFETY: the calls take no pointers, and change only when memory goes back.
+                let one_core = std::thread::available_parallelism().is_ok_and(|n| n.get() == 1);
+                // SAFETY: the calls take no pointers, and change only where free memory is kept.
                 unsafe {
                     libc::mallopt(libc::M_MMAP_MAX, 0);
                     libc::mallopt(libc::M_TRIM_THRESHOLD, i32::MAX);
                     // A thread's arena unmaps an empty heap of 64 MiB unless this much is to spare.
                     libc::mallopt(libc::M_TOP_PAD, 64 << 20);
+                    // Only the main arena keeps larger blocks, but busy threads would queue for it.
+                    if one_core {
+                        libc::mallopt(libc::M_ARENA_MAX, 1);
+                    }
                 }
             }
         });

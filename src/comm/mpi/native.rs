@@ -64,11 +64,13 @@ impl Native<'_> {
     /// Each part goes from its own memory into a buffer of its own, and the caller's stays put.
     fn all_to_all(&self, parts: &[Tensor], shapes: &[Shape]) -> Result<Vec<Tensor>> {
         let keep = parts[self.me].shape() == &shapes[self.me];
-        let buffer = |(rank, shape): (usize, &Shape)| {
-            Vacant::new(if keep && rank == self.me { 0.into() } else { shape.clone() }, self.dtype)
+        let mut sends = parts.iter().map(bytes_of).collect::<Result<Vec<_>>>()?;
+        let buffer = |(rank, shape): (usize, &Shape)| match keep && rank == self.me {
+            true => Vacant::new(0, self.dtype),
+            // Ranks allocate alike, so their parts for this one tend to lie as its own does.
+            false => Vacant::for_copy_of(sends[self.me], shape, self.dtype),
         };
         let mut buffers = shapes.iter().enumerate().map(buffer).collect::<Result<Vec<_>>>()?;
-        let mut sends = parts.iter().map(bytes_of).collect::<Result<Vec<_>>>()?;
         sends[self.me] = &[];
         let recvs = buffers.iter_mut().map(|buffer| buffer.bytes().cast_const()).collect();
         let describe = |memory: Vec<*const [u8]>| -> Result<_> {
