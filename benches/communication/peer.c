@@ -5,7 +5,8 @@
 #include <string.h>
 
 /* Some processors copy 15 times slower when the two addresses lie at nearly the same place in
- * their pages, so the data starts half a page into the window. */
+ * their pages. So the data, the window's copy and the result each start at another quarter of one,
+ * away from the buffers that MPI allocates. */
 enum { PAGE = 4096, START = PAGE / 2 };
 
 static int rank, bytes;
@@ -45,14 +46,15 @@ double time_calls(const char *name, int size, int warm_up, int calls) {
     size_t room = (size / PAGE + 2) * (size_t)PAGE;
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     bytes = size;
-    data = aligned_alloc(PAGE, room);
-    result = aligned_alloc(PAGE, room);
-    if (!data || !result) MPI_Abort(MPI_COMM_WORLD, 1);
-    for (size_t at = 0; at < room / sizeof(float); at++) data[at] = result[at] = 1;
+    float *both = aligned_alloc(PAGE, 2 * room);
+    if (!both) MPI_Abort(MPI_COMM_WORLD, 1);
+    for (size_t at = 0; at < 2 * room / sizeof(float); at++) both[at] = 1;
+    data = both + PAGE / 4 / sizeof(float);
+    result = both + (room + 3 * PAGE / 4) / sizeof(float);
     if (one_sided) {
         void *exposed;
         MPI_Win_allocate(room, 1, MPI_INFO_NULL, MPI_COMM_WORLD, &exposed, &window);
-        if (rank == 1) memcpy(exposed, data, room);
+        if (rank == 1) memcpy(exposed, both, room);
         MPI_Win_lock_all(MPI_MODE_NOCHECK, window);
         MPI_Barrier(MPI_COMM_WORLD);
     }
@@ -68,7 +70,6 @@ double time_calls(const char *name, int size, int warm_up, int calls) {
         MPI_Win_unlock_all(window);
         MPI_Win_free(&window);
     }
-    free(data);
-    free(result);
+    free(both);
     return seconds;
 }

@@ -44,8 +44,8 @@ def judge(name: str, figures: str, met: bool) -> None:
 def dispatch(ours: str) -> None:
     times = {name: 1e6 * seconds for name, seconds in run([ours, "dispatch"])[0].items()}
     for name in ["same shape", "new shape"]:
-        figures = f"{times[name]:.2f} µs, candle alone {times['candle']:.2f} µs"
-        judge(name, figures, times[name] - times["candle"] < 0.5)
+        mine, candle = times[name], times[f"{name} in candle"]
+        judge(name, f"{mine:.2f} µs, candle alone {candle:.2f} µs", mine - candle < 0.5)
 
 
 def beside_peer(ours: str, group: str, speedup: float) -> None:
@@ -68,11 +68,16 @@ def step(example: str) -> None:
 
 def scaling(example: str) -> None:
     """Two ranks against two jobs of half the size at once. 100² is half of 141², within 0.6%."""
-    five = ["--steps", "5", *MODEL]
-    together = run([*MPIRUN, "--bind-to", "core", "-n", "2", example, "--grid", "141", *five])[0]
-    halves = [start([example, "--ranks", "1", "--grid", "100", *five], [core]) for core in CORES]
-    apart = max(min(finish(half)[0]["step_seconds"]) for half in halves)
-    seconds = min(together["step_seconds"])
+    job = [example, "--steps", "2", *MODEL, "--grid"]
+
+    def turn() -> tuple[float, float]:
+        """They take turns, as a shared machine changes its speed. The first step warms up."""
+        together = run([*MPIRUN, "--bind-to", "core", "-n", "2", *job, "141"])[0]
+        halves = [start([*job, "100", "--ranks", "1"], [core]) for core in CORES]
+        slower = max(finish(half)[0]["step_seconds"][1] for half in halves)
+        return together["step_seconds"][1], slower
+
+    seconds, apart = map(min, zip(*(turn() for _ in range(5)), strict=True))
     figures = f"{apart / seconds:.0%}: 2 ranks {seconds:.2f} s, 2 half-size jobs {apart:.2f} s"
     judge("scaling", figures, apart >= 0.9 * seconds)
 

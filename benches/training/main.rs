@@ -33,16 +33,24 @@ fn dispatch(mesh: &Mesh) -> Result<Value> {
     let exponents = (0..7 * 7 * 7)
         .map(|at| [at % 7, at / 7 % 7, at / 49])
         .filter(|powers| powers.iter().sum::<usize>() <= 6);
-    let mut times = Vec::new();
+    let (mut first, mut in_candle) = (Vec::new(), Vec::new());
     for [a, b, c] in exponents {
         let x = ones(&[1 << a, 1 << b, 1 << c, 64 >> (a + b + c)])?;
-        times.push(best(1, || x.add(&x))?);
+        let plain = x.to_local()?;
+        first.push(best(1, || x.add(&x))?);
+        in_candle.push(best(1, || Ok(plain.add(&plain)?))?);
         clock = clock.min(best(20, || Ok(()))?);
     }
-    times.sort_by(f64::total_cmp);
-    Ok(
-        json!({"candle": each(candle), "same shape": each(ours), "new shape": times[times.len() / 2] - clock}),
-    )
+    let median = |mut times: Vec<f64>| {
+        times.sort_by(f64::total_cmp);
+        times[times.len() / 2] - clock
+    };
+    Ok(json!({
+        "same shape": each(ours),
+        "same shape in candle": each(candle),
+        "new shape": median(first),
+        "new shape in candle": median(in_candle),
+    }))
 }
 
 /// Forward and backward on 50,000 rows of 128, under a given gradient.
