@@ -191,10 +191,12 @@ fn progress_reaches_one_on_the_rank_that_watches() {
                 0.05,
                 &if world.rank() == 0 { watched } else { with(method) },
             )?;
-            let seen = seen.lock().unwrap();
+            // A GPU reports once for each kernel.
+            let (seen, least) =
+                (seen.lock().unwrap(), if world.device().is_cpu() { 11 } else { 2 });
             assert!(
                 world.rank() > 0
-                    || seen.len() > 10 && seen.iter().copied().reduce(f64::max) == Some(1.)
+                    || seen.len() >= least && seen.iter().copied().reduce(f64::max) == Some(1.)
             );
         }
         Ok(())
