@@ -56,8 +56,8 @@ struct Pass {
     u64* sorted_keys;
     i64* sorted_positions;
     const u64* totals;
-    // [passes], from zero. Tiles are dealt as blocks start, so a block only waits for running ones.
-    u64* dealt;
+    // [passes], from zero. Tiles are claimed as blocks start, so a block only waits for running ones.
+    u64* claimed;
     // [tiles, DIGITS]: a count with its stamp, in one word so that no fence is needed.
     volatile u64* notices;
     i64 len, pass;
@@ -96,7 +96,7 @@ struct Pass {
 
     __device__ void run() const {
         __shared__ Tile tile;
-        if (threadIdx.x == 0) tile.index = atomic_add(dealt + pass, 1);
+        if (threadIdx.x == 0) tile.index = atomic_add(claimed + pass, 1);
         for (u32 at = lane(); at < DIGITS; at += LANES) tile.of_warps[warp()][at] = 0;
         __syncthreads();
         const i64 start = tile.index * TILE;

@@ -103,6 +103,11 @@ impl Error {
         Self::Data { op, reason }
     }
 
+    /// Whether it is of the kind that every rank has too.
+    pub(crate) fn is_shared(&self) -> bool {
+        matches!(self, Self::Invalid { .. } | Self::File { .. })
+    }
+
     /// Wraps any error, or a message.
     pub fn other(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
         Self::Other(error.into())

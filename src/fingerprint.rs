@@ -4,7 +4,7 @@ use std::fmt;
 use std::hash::{Hash, Hasher};
 
 /// A fast hasher without a random seed. It tells accidents apart, not adversaries.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Fingerprint(u64);
 
 impl Hasher for Fingerprint {

@@ -15,10 +15,12 @@ mod fingerprint;
 pub mod graph;
 #[cfg(feature = "formats")]
 pub mod io;
+pub mod kernel;
 mod local;
 pub mod nn;
 pub mod ops;
 pub mod partition;
+pub mod rules;
 mod sharding;
 mod tensor;
 pub mod testing;
@@ -32,11 +34,11 @@ pub use error::{Error, Result};
 #[doc(hidden)]
 pub use inventory as __inventory;
 pub use local::device::DeviceKind;
-pub use ops::grid::{Boundary, Halo};
-
+pub use rules::boundary::Boundary;
+pub use rules::halo::Halo;
 pub use sharding::{Placement, ReduceOp, Sharding, Split};
-pub use tensor::{Route, RowStore, ShardTensor, Spec};
-pub use world::{Launcher, Mesh, World, exit_code, launch};
+pub use tensor::{PendingRows, Route, RowStore, ShardTensor, Spec};
+pub use world::{Job, Launcher, Mesh, World, exit_code, launch};
 
 pub mod search {
     //! Exact neighbor search: [`ShardTensor::knn`](crate::ShardTensor::knn),
@@ -55,6 +57,7 @@ pub mod search {
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/checkpoints.md")]
 #[doc = include_str!("../docs/concepts.md")]
+#[doc = include_str!("../docs/embedding.md")]
 #[doc = include_str!("../docs/formats.md")]
 #[doc = include_str!("../docs/grids.md")]
 #[doc = include_str!("../docs/handlers.md")]

@@ -1,4 +1,4 @@
-// What happens to lists between searches. Packed lists lie end to end, without unused room.
+// What happens to lists between searches. Packed lists lie end to end, without unused capacity.
 #include "lists.cuh"
 
 // A thread for each list.
@@ -24,7 +24,7 @@ template <class T> struct PackLists {
         const i64 row = warp_index();
         if (row >= count) return;
         const i64 from = lists.start(row), to = packed.start(row);
-        copy_entries(packed.squared + to, packed.ids + to, lists.squared + from, lists.ids + from, packed.room(row));
+        copy_entries(packed.squared + to, packed.ids + to, lists.squared + from, lists.ids + from, packed.capacity(row));
     }
 };
 REAL_KERNELS(pack_lists, PackLists)
@@ -42,7 +42,7 @@ template <class T> struct MergeLists {
         if (index >= count) return;
         const i64 row = rows ? rows[index] : index, start = lists.start(row);
         Seeker<T>& seeker = seekers[warp()];
-        seeker.open(lists.squared + start, lists.ids + start, lists.lens[row], lists.room(row), INFINITY, NO_ID);
+        seeker.open(lists.squared + start, lists.ids + start, lists.lens[row], lists.capacity(row), INFINITY, NO_ID);
         for (i64 copy = 0; copy < copies; ++copy) {
             const Lists<T> other = others.copy(copy, count);
             const i64 end = other.start(index) + other.lens[index];
@@ -56,7 +56,7 @@ template <class T> struct MergeLists {
 };
 REAL_KERNELS(merge_lists, MergeLists)
 
-// Takes the roots, and marks the unused room.
+// Takes the roots, and marks the unused capacity.
 template <class T> struct FinishLists {
     Lists<T> lists;
     i64 count;

@@ -3,24 +3,24 @@
 
 #include "space.cuh"
 
-// Every list has room for `every` entries, unless `offsets` says where each starts.
-struct Room {
+// Every list holds `every` entries, unless `offsets` says where each starts.
+struct Capacity {
     i64 every;
     const i64* offsets;
 
     __device__ i64 start(i64 row) const { return offsets ? offsets[row] : row * every; }
-    __device__ i64 room(i64 row) const { return start(row + 1) - start(row); }
+    __device__ i64 capacity(i64 row) const { return start(row + 1) - start(row); }
 };
 
-template <class T> struct Lists : Room {
+template <class T> struct Lists : Capacity {
     u32* lens;
     T* squared;
     i64* ids;
 
     // The squared distance beyond which nothing can enter.
     __device__ T bound(i64 row) const {
-        if (room(row) == 0) return -INFINITY;
-        return lens[row] < room(row) ? T(INFINITY) : squared[start(row + 1) - 1];
+        if (capacity(row) == 0) return -INFINITY;
+        return lens[row] < capacity(row) ? T(INFINITY) : squared[start(row + 1) - 1];
     }
 
     // One of several copies of `rows` lists, which lie end to end.
@@ -47,16 +47,16 @@ template <class T> struct Seeker {
     // Null if the points are only counted.
     T* squared;
     i64* ids;
-    u32 len, room;
+    u32 len, capacity;
     // Only what precedes this can enter.
     T bound;
     i64 bound_id;
     i64 excluded;
 
-    __device__ void open(T* squared, i64* ids, u32 len, i64 room, T limit, i64 excluded) {
+    __device__ void open(T* squared, i64* ids, u32 len, i64 capacity, T limit, i64 excluded) {
         __syncwarp();
         if (lane() == 0) {
-            *this = {squared, ids, len, u32(lesser<i64>(room, NO_LABEL - LANES)), limit, NO_ID, excluded};
+            *this = {squared, ids, len, u32(lesser<i64>(capacity, NO_LABEL - LANES)), limit, NO_ID, excluded};
             tighten();
         }
         __syncwarp();
@@ -74,15 +74,15 @@ template <class T> struct Seeker {
         if (squared) insert(distance, id, lanes, fresh);
         __syncwarp();
         if (lane() == 0) {
-            len = lesser(len + __popc(lanes), room);
+            len = lesser(len + __popc(lanes), capacity);
             tighten();
         }
         __syncwarp();
     }
 
     __device__ void tighten() {
-        if (len < room) return;
-        if (!squared || room == 0) {
+        if (len < capacity) return;
+        if (!squared || capacity == 0) {
             bound = -INFINITY;
         } else if (squared[len - 1] <= bound) {
             bound = squared[len - 1];
@@ -127,7 +127,7 @@ template <class T> struct Seeker {
     }
 
     __device__ void put(u32 at, T distance, i64 id) const {
-        if (at >= room) return;
+        if (at >= capacity) return;
         squared[at] = distance;
         ids[at] = id;
     }

@@ -4,7 +4,7 @@
 // For the neighbors, with a thread for each entry.
 template <class T> struct PullNeighbors {
     Space<T> space;
-    Room room;
+    Capacity capacity;
     const T *queries, *neighbors, *weights;
     const i64* ids;
     T* pulls;
@@ -13,7 +13,7 @@ template <class T> struct PullNeighbors {
     __device__ void run() const {
         const i64 entry = thread_index(), dim = space.dim;
         if (entry >= entries) return;
-        const i64 row = room.offsets ? count_below(room.offsets, rows, entry + 1) - 1 : entry / room.every;
+        const i64 row = capacity.offsets ? count_below(capacity.offsets, rows, entry + 1) - 1 : entry / capacity.every;
         const auto gap = [&](i64 axis) {
             const T gap = neighbors[entry * dim + axis] - queries[row * dim + axis];
             const T period = space.periods ? space.periods[axis] : T(INFINITY);
@@ -30,7 +30,7 @@ REAL_KERNELS(pull_neighbors, PullNeighbors)
 
 // For the queries, with a thread for each coordinate.
 template <class T> struct PullQueries {
-    Room room;
+    Capacity capacity;
     const T* of_neighbors;
     T* pulls;
     i64 elements, dim;
@@ -39,7 +39,7 @@ template <class T> struct PullQueries {
         const i64 at = thread_index(), row = at / dim;
         if (at >= elements) return;
         T sum = 0;
-        for (i64 entry = room.start(row); entry < room.start(row + 1); ++entry) sum -= of_neighbors[entry * dim + at % dim];
+        for (i64 entry = capacity.start(row); entry < capacity.start(row + 1); ++entry) sum -= of_neighbors[entry * dim + at % dim];
         pulls[at] = sum;
     }
 };

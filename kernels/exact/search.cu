@@ -109,7 +109,7 @@ template <class T> struct Shortlist {
     };
 
     Entry* entries;
-    u32 len, room;
+    u32 len, capacity;
     // Only what precedes this can enter.
     Entry bound;
 
@@ -117,7 +117,7 @@ template <class T> struct Shortlist {
 
     __device__ void offer(Entry entry) {
         if (!(entry < bound)) return;
-        len = lesser(len + 1, room);
+        len = lesser(len + 1, capacity);
         u32 at = len - 1;
         for (; at > 0; --at) {
             const Entry before = (*this)[at - 1];
@@ -125,7 +125,7 @@ template <class T> struct Shortlist {
             (*this)[at] = before;
         }
         (*this)[at] = entry;
-        if (len == room) bound = (*this)[len - 1];
+        if (len == capacity) bound = (*this)[len - 1];
     }
 
     // From the back, so that nothing is overwritten before it has moved.
@@ -133,7 +133,7 @@ template <class T> struct Shortlist {
         T* squared = lists.squared + lists.start(row);
         i64* ids = lists.ids + lists.start(row);
         u32 old = lists.lens[row];
-        lists.lens[row] = lesser(old + len, room);
+        lists.lens[row] = lesser(old + len, capacity);
         for (u32 fresh = len; fresh > 0;) {
             T distance = (*this)[fresh - 1].squared;
             i64 id = tree.id((*this)[fresh - 1].label);
@@ -144,30 +144,30 @@ template <class T> struct Shortlist {
             } else {
                 --fresh;
             }
-            if (old + fresh >= room) continue;
+            if (old + fresh >= capacity) continue;
             squared[old + fresh] = distance;
             ids[old + fresh] = id;
         }
     }
 };
 
-// A thread for each query whose list has no more room than `short_room`.
+// A thread for each query whose list has no more capacity than `short_capacity`.
 template <class T> struct FillShortLists {
     using Entry = typename Shortlist<T>::Entry;
     Probe<T> probe;
     Lists<T> lists;
-    i64 short_room;
+    i64 short_capacity;
 
     __device__ void run() const {
         extern __shared__ u64 on_chip[];
         if (thread_index() >= probe.count) return;
-        const i64 row = probe.order[thread_index()], room = lists.room(row);
-        if (room == 0 || room > short_room) return;
+        const i64 row = probe.order[thread_index()], capacity = lists.capacity(row);
+        if (capacity == 0 || capacity > short_capacity) return;
         const Tree<T>& tree = probe.tree;
         const Query<T> query(probe.space, probe.queries, row);
         const u32 excluded = tree.label(probe.excluded(row));
         const Entry bound = {fmin(lists.bound(row), probe.limit(row)), NO_LABEL};
-        Shortlist<T> best = {reinterpret_cast<Entry*>(on_chip) + threadIdx.x, 0, u32(room), bound};
+        Shortlist<T> best = {reinterpret_cast<Entry*>(on_chip) + threadIdx.x, 0, u32(capacity), bound};
         const auto wants = [&](T gap, Subtree node) {
             return gap < best.bound.squared || (gap == best.bound.squared && tree.lowest[node.index] < best.bound.label);
         };
@@ -186,46 +186,46 @@ REAL_KERNELS(fill_short_lists, FillShortLists)
 // Lists that whole warps merge into.
 template <class T> struct LongLists {
     Lists<T> lists;
-    // A list with no more room than this is kept in shared memory.
-    i64 room_on_chip;
+    // A list with no more capacity than this is kept in shared memory.
+    i64 capacity_on_chip;
 
     // Readies the seeker that is number `slot` of `slots` in its block.
     __device__ void open(Seeker<T>& seeker, const Probe<T>& probe, i64 row, u32 slot, u32 slots) const {
         extern __shared__ u64 on_chip[];
-        const i64 room = lists.room(row), len = lists.lens[row];
+        const i64 capacity = lists.capacity(row), len = lists.lens[row];
         T* squared = lists.squared + lists.start(row);
         i64* ids = lists.ids + lists.start(row);
-        if (room <= room_on_chip) {
-            T* near_squared = reinterpret_cast<T*>(on_chip + slots * room_on_chip) + slot * room_on_chip;
-            i64* near_ids = reinterpret_cast<i64*>(on_chip) + slot * room_on_chip;
+        if (capacity <= capacity_on_chip) {
+            T* near_squared = reinterpret_cast<T*>(on_chip + slots * capacity_on_chip) + slot * capacity_on_chip;
+            i64* near_ids = reinterpret_cast<i64*>(on_chip) + slot * capacity_on_chip;
             copy_entries(near_squared, near_ids, squared, ids, len);
             squared = near_squared;
             ids = near_ids;
         }
-        seeker.open(squared, ids, len, room, probe.limit(row), probe.excluded(row));
+        seeker.open(squared, ids, len, capacity, probe.limit(row), probe.excluded(row));
     }
 
     __device__ void close(const Seeker<T>& seeker, i64 row) const {
         if (lane() == 0) lists.lens[row] = seeker.len;
-        if (seeker.room > room_on_chip) return;
+        if (seeker.capacity > capacity_on_chip) return;
         const i64 start = lists.start(row);
         copy_entries(lists.squared + start, lists.ids + start, seeker.squared, seeker.ids, seeker.len);
     }
 };
 
-// A warp for each query whose list has more room than `short_room`. Its lanes walk as one, and
+// A warp for each query whose list has more capacity than `short_capacity`. Its lanes walk as one, and
 // each takes one point of a leaf.
 template <class T> struct FillLongLists {
     Probe<T> probe;
     LongLists<T> results;
-    i64 short_room;
+    i64 short_capacity;
 
     __device__ void run() const {
         __shared__ Seeker<T> seekers[WARPS];
         __shared__ Newcomers<T> fresh[WARPS];
         if (warp_index() >= probe.count) return;
         const i64 row = probe.order[warp_index()];
-        if (results.lists.room(row) <= short_room) return;
+        if (results.lists.capacity(row) <= short_capacity) return;
         const Tree<T>& tree = probe.tree;
         const Query<T> query(probe.space, probe.queries, row);
         Seeker<T>& seeker = seekers[warp()];
@@ -268,7 +268,7 @@ template <class T> struct ScanTiles {
         const i64 first = blockIdx.x / slices * QUERIES, slice = blockIdx.x % slices;
         const i64 end = lesser((slice + 1) * slice_len, probe.tree.leaves);
         const u32 mine = warp() * PER_WARP, live = lesser<i64>(QUERIES, probe.count - first);
-        const LongLists<T> own = {results.lists.copy(slice, rows), results.room_on_chip};
+        const LongLists<T> own = {results.lists.copy(slice, rows), results.capacity_on_chip};
         for (u32 slot = mine; slot < lesser(mine + PER_WARP, live); ++slot) {
             const i64 row = probe.order[first + slot];
             if (counts) seekers[slot].open(nullptr, nullptr, 0, most, probe.limit(row), NO_ID);

@@ -1,8 +1,4 @@
-# Builds the emulator into OUT, under the names of the libraries that it stands in for:
-#
-#     make -C kernels/host OUT=... CUDA_HOME=... CANDLE=<the src folder of candle-kernels>
-#
-# Programs then run with LD_LIBRARY_PATH=$OUT, and with ASan's runtime in LD_PRELOAD.
+# Builds the emulator into OUT, under the names of the libraries that it stands in for. `emulate` calls it.
 .DELETE_ON_ERROR:
 KERNELS ?= ..
 TOOLKIT := $(CUDA_HOME)/targets/x86_64-linux/include
@@ -20,7 +16,8 @@ HOST := $(patsubst %.cpp,$(OUT)/%.o,$(wildcard *.cpp))
 $(OUT)/libcuda.so.1: $(CANDLES) $(OURS) $(EXACT) $(HOST)
 	printf 'libcublasLt.so.13 { cublasLt*; }; libcublas.so.13 { cublas[A-KM-Z]*; }; libcurand.so.10 { curand*; };' >$(OUT)/versions
 	$(CXX) -shared -fsanitize=address,undefined -Wl,-Bsymbolic,-z,muldefs,--version-script=$(OUT)/versions $^ -o $@
-	for name in libcublas.so.13 libcublasLt.so.13 libcurand.so.10 libcufft.so.12 libnccl.so.2; do ln -sf libcuda.so.1 $(OUT)/$$name; done
+	for name in libcublas.so.13 libcublasLt.so.13 libcurand.so.10 libcufft.so.12 libnccl.so.2 libnvrtc.so.13; do ln -sf libcuda.so.1 $(OUT)/$$name; done
+	ln -sf $(TOOLKIT)/../lib/libnvrtc-builtins.so.* $(OUT)
 
 # Compiles a .cu file as it is, followed by a line that registers each of its kernels.
 define compile_kernels
@@ -38,6 +35,9 @@ $(OUT)/exact-%.o: $(KERNELS)/exact/%.cu $(wildcard $(KERNELS)/*.cuh $(KERNELS)/e
 $(OUT)/candle-%.o: $(CANDLE)/%.cu language.h block.h
 	$(call compile_kernels,-w,true)
 
+# Users' kernels are compiled while their program runs, when thread-local storage is no longer static.
+$(OUT)/nvrtc.o: CHECKED := $(CHECKED) -DREAL_NVRTC='"$(TOOLKIT)/../lib/libnvrtc.so.13"' -DCOMPILE='"$(CXX) -shared -I$(CURDIR) \
+	$(filter-out -ftls-model=% -I.,$(CXXFLAGS)) $(filter-out -W%,$(CHECKED)) -w -include language.h"'
 $(OUT)/block.o: CHECKED := -O2 -Wall -Werror
 $(OUT)/%.o: %.cpp block.h counts.h stream.h
 	$(CXX) $(CXXFLAGS) $(CHECKED) -c $< -o $@

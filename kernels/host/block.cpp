@@ -8,6 +8,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <map>
+#include <mutex>
 #include <string_view>
 
 thread_local uint3 threadIdx, blockIdx, blockDim, gridDim;
@@ -189,11 +190,16 @@ void sync_block(int line) { block->sync(line); }
 
 const uint64_t* exchange(uint64_t value, int line) { return block->exchange(value, line); }
 
+// Users' kernels are added while others are looked up.
+static std::mutex kernels_mutex;
+
 void add(Kernel kernel) {
+    std::lock_guard lock(kernels_mutex);
     if (!kernels().emplace(kernel.name, kernel).second) die(std::string("two kernels are called ") + kernel.name);
 }
 
 const Kernel* find(const char* name) {
+    std::lock_guard lock(kernels_mutex);
     const auto found = kernels().find(name);
     return found == kernels().end() ? nullptr : &found->second;
 }

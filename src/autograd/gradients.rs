@@ -95,7 +95,7 @@ impl ShardTensor {
         let seed = gradient.detach().with_lineage(fingerprint((self.lineage, gradient.lineage)));
         engine::run(self, seed)
             .map(|(by_id, stale)| Gradients { by_id, stale })
-            .inspect_err(|error| self.mesh().world().spread(error))
+            .inspect_err(|error| self.mesh().world().fail_unless_shared(error))
     }
 
     pub(crate) fn as_leaf(&self, id: u64) -> Self {

@@ -7,10 +7,9 @@ use crate::dispatch::check_meshes;
 use crate::error::{Error, Result, ensure};
 use crate::fingerprint::fingerprint;
 use crate::local::copy::compact;
-use crate::local::device::check_for_candle;
+use crate::local::device::{check_for_candle, zeros};
+use crate::local::dims::with_len;
 use crate::local::fill::identity;
-use crate::local::host::zeros;
-use crate::local::rows::with_len;
 use crate::sharding::{Along, Placement, Sharding};
 use crate::tensor::{ShardTensor, Spec, tape};
 
@@ -60,8 +59,8 @@ pub fn local_map(
     let (_scope, output, taped) =
         (Scope::enter(OP, lineage), output.into(), tape::wanted(&operands));
 
-    let spread = |error: &Error| lead.mesh().world().spread(error);
-    operands.iter().try_for_each(|x| check_for_candle(OP, &x.local)).inspect_err(spread)?;
+    let fail = |error: &Error| lead.mesh().world().fail_unless_shared(error);
+    operands.iter().try_for_each(|x| check_for_candle(OP, &x.local)).inspect_err(fail)?;
 
     let variable = |operand: &&ShardTensor| match taped
         && operand.track_op()
@@ -79,7 +78,7 @@ pub fn local_map(
         }
         result => result.map_err(Error::from),
     };
-    let result = result.inspect_err(spread)?;
+    let result = result.inspect_err(fail)?;
 
     let mut joined = ShardTensor::from_local(compact(&result.detach())?, lead.mesh(), &output)?;
     joined.spec = joined.spec.with_sharding(OP, in_order_of(lead, &joined, &output)?)?;

@@ -3,11 +3,8 @@
 use std::ops::Range;
 
 use crate::error::Result;
-use crate::sharding::{Along, Sharding, grid};
+use crate::sharding::{Along, Block, Sharding, grid};
 use crate::tensor::Spec;
-
-/// A range of every dim.
-pub(super) type Block = Vec<Range<usize>>;
 
 pub(super) fn sides(block: &Block) -> Vec<usize> {
     block.iter().map(Range::len).collect()

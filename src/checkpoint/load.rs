@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use candle_core::DType;
 
-use super::blocks::{Block, cells, common_runs, in_blocks, my_block};
+use super::blocks::{cells, common_runs, in_blocks, my_block};
 use super::chunks::{CHUNK, Reader};
 use super::folder::{find, manifest_path, part_path};
 use super::manifest::{Entry, Manifest, Part};
@@ -13,7 +13,7 @@ use crate::disk::{agree, fault, on_root, refresh};
 use crate::error::{Error, Result};
 use crate::fingerprint::fingerprint;
 use crate::local::host::Buffer;
-use crate::sharding::{Along, Sharding, Split};
+use crate::sharding::{Along, Block, Sharding, Split};
 use crate::tensor::{ShardTensor, Spec};
 use crate::world::{Mesh, World};
 
@@ -52,7 +52,7 @@ impl Checkpoint {
     pub(super) fn find(folder: &Path, world: &World) -> Result<Option<Self>> {
         let comm = world.comm();
         let body = on_root(comm, folder, || find(folder))?.flatten();
-        let Some(body) = comm.share(OP, &body)?.swap_remove(0) else { return Ok(None) };
+        let Some(body) = comm.all_gather_object(OP, &body)?.swap_remove(0) else { return Ok(None) };
         let manifest = Manifest::decode(&body, &manifest_path(folder))?;
         refresh(folder);
         let mut mine = manifest.parts.iter().enumerate().skip(comm.rank()).step_by(comm.size());

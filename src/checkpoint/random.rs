@@ -25,7 +25,7 @@ impl Random {
         let member = |ranks: &[usize]| ranks.is_empty() || ranks.contains(&world.rank());
         let mine: Vec<_> = draws.meshes.into_iter().filter(|(ranks, _)| member(ranks)).collect();
         let (mut meshes, mut starts) = (BTreeMap::new(), Vec::new());
-        for (counters, start) in world.comm().share(op, &(mine, draws.start))? {
+        for (counters, start) in world.comm().all_gather_object(op, &(mine, draws.start))? {
             starts.push(start);
             for (ranks, counter) in counters {
                 let first = *meshes.entry(ranks).or_insert(counter);

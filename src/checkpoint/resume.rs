@@ -9,7 +9,7 @@ use super::save::repeated;
 use super::state::{Loaded, State};
 use crate::disk::{agree, fault};
 use crate::error::{Result, say};
-use crate::local::rows::tensor_ids;
+use crate::local::ids::tensor_ids;
 use crate::sharding::ReduceOp;
 use crate::tensor::Spec;
 use crate::trace::Span;

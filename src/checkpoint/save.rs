@@ -41,7 +41,7 @@ pub fn save(
     contents.tensors.sort_by_cached_key(|(name, tensor)| file_order(name, tensor.dtype()));
 
     let mut transaction = on_root(comm, folder, || Transaction::begin(folder))?;
-    let save = comm.share(OP, &transaction.as_ref().map_or(0, |begun| begun.save))?[0];
+    let save = comm.all_gather_object(OP, &transaction.as_ref().map_or(0, |begun| begun.save))?[0];
     refresh(folder);
     let seen = draft_path(folder, save).metadata().map_err(|error| {
         let rank = world.rank();
@@ -51,7 +51,7 @@ pub fn save(
     // A rank that has stalled may make its part after rank 0 has tidied up.
     let remove = |_: &_| _ = std::fs::remove_file(part_path(folder, save, world.rank()));
     let report = part::write(world, folder, save, step, &contents.tensors).inspect_err(remove)?;
-    let reports = comm.collect(report)?;
+    let reports = comm.gather_object(report)?;
     let committed = transaction.as_mut().map_or(Ok(()), |transaction| {
         let (parts, tensors) = Default::default();
         let mut manifest = Manifest { save, step, parts, tensors, numbers, random };
@@ -101,7 +101,7 @@ struct Offers {
 /// Each name is checked by one rank.
 fn compare_offers(world: &World, step: usize, mine: &Contents) -> Result<BTreeMap<String, u64>> {
     let comm = world.comm();
-    let steps = comm.share(OP, &step)?;
+    let steps = comm.all_gather_object(OP, &step)?;
     for (rank, &theirs) in steps.iter().enumerate() {
         ensure!(
             theirs == steps[0],
@@ -120,9 +120,9 @@ fn compare_offers(world: &World, step: usize, mine: &Contents) -> Result<BTreeMa
         offers[judge(name)].tensors.push((name.clone(), offer));
     }
     mine.numbers.iter().for_each(|number| offers[judge(&number.0)].numbers.push(number.clone()));
-    let numbers = agreed_numbers(comm.trade(&offers)?);
+    let numbers = agreed_numbers(comm.all_to_all_object(&offers)?);
     comm.settle(OP, numbers.as_ref().err().cloned())?;
-    Ok(comm.collect(numbers.unwrap_or_default())?.into_iter().flatten().collect())
+    Ok(comm.gather_object(numbers.unwrap_or_default())?.into_iter().flatten().collect())
 }
 
 fn agreed_numbers(all: Vec<Offers>) -> Result<BTreeMap<String, u64>, String> {

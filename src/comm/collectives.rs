@@ -7,17 +7,20 @@ use candle_core::{DType, Device, Shape, Tensor};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::agreement::agree;
+use super::backend::{Call, Work};
 use super::communicator::Communicator;
-use super::endpoint::Line;
-use super::fabric::{Call, Work};
+use super::context::Context;
 use super::header::Header;
-use super::parcel::Pending;
+use super::messenger::Messenger;
+use super::point_to_point::Pending;
 use super::traffic::Kind;
 use super::transport::Plan;
 use crate::error::{Error, Result};
 use crate::local::copy::to_host;
+use crate::local::device::zeros;
 use crate::local::host::{self, byte_len};
-use crate::local::rows::{id_tensor, tensor_ids};
+use crate::local::ids::{id_tensor, tensor_ids};
 
 /// Up to this many ranks, the shapes of all parts of an all-to-all ride along with its header.
 /// That saves a round, but their number is the square of the ranks'.
@@ -33,14 +36,16 @@ impl Communicator {
             self.announce("broadcast", tensor.as_ref().map(std::slice::from_ref), root)?;
         let bytes = tensor.as_ref().map_or(0, byte_len) * (self.size() - 1);
         let details = format_args!("of {dtype:?} from rank {root}");
-        self.collective(Kind::Broadcast, details, bytes, |line, header| {
+        self.collective(Kind::Broadcast, details, bytes, |context, header| {
             let plan = Plan::Broadcast { tensor: tensor.as_ref(), shape: &shapes[0], root };
-            if let Some(mut copy) = self.offload(line, &header, dtype, plan)? {
+            if let Some(mut copy) = self.offload(context, &header, dtype, plan)? {
                 return Ok(copy.swap_remove(0));
             }
             let part = tensor.map_or_else(|| self.nothing(dtype), Ok)?;
             let shapes = self.only_from(root, &shapes[0]);
-            Ok(self.exchange(line, &header, &vec![part; self.size()], &shapes)?.swap_remove(root))
+            Ok(self
+                .exchange(context, &header, &vec![part; self.size()], &shapes)?
+                .swap_remove(root))
         })
     }
 
@@ -56,8 +61,8 @@ impl Communicator {
         };
         let shapes = self.only_from(root, &shapes[self.rank()]);
         let details = format_args!("of {dtype:?} from rank {root}");
-        self.collective(Kind::Scatter, details, self.bytes_to_others(&parts), |line, header| {
-            Ok(self.exchange(line, &header, &parts, &shapes)?.swap_remove(root))
+        self.collective(Kind::Scatter, details, self.bytes_to_others(&parts), |context, header| {
+            Ok(self.exchange(context, &header, &parts, &shapes)?.swap_remove(root))
         })
     }
 
@@ -73,8 +78,8 @@ impl Communicator {
         let mut parts = vec![self.nothing(dtype)?; self.size()];
         parts[root] = self.pack("gather", tensor)?;
         let details = format_args!("of {dtype:?} to rank {root}");
-        self.collective(Kind::Gather, details, self.bytes_to_others(&parts), |line, header| {
-            let all = self.exchange(line, &header, &parts, &shapes)?;
+        self.collective(Kind::Gather, details, self.bytes_to_others(&parts), |context, header| {
+            let all = self.exchange(context, &header, &parts, &shapes)?;
             Ok(at_root.then_some(all))
         })
     }
@@ -93,7 +98,7 @@ impl Communicator {
             Kind::AllGather,
             format_args!("of {:?}", tensor.dtype()),
             bytes,
-            |line, header| self.spread(line, &header, &tensor, shapes),
+            |context, header| self.all_gather_transfer(context, &header, &tensor, shapes),
         )
     }
 
@@ -106,18 +111,21 @@ impl Communicator {
         if parts.iter().any(|part| part.rank() != dims) {
             return Err(self.fail("all_to_all", "the parts differ in their number of dims".into()));
         }
-        self.endpoint.call("all_to_all", |line| {
-            line.traffic().count(Kind::AllToAll, self.bytes_to_others(&parts));
+        self.endpoint.call("all_to_all", |context| {
+            context.count(Kind::AllToAll, self.bytes_to_others(&parts));
             let call = format_args!("all_to_all of {dtype:?} in {dims} dims");
-            let header = Header::next(line, &self.group, call);
-            let shapes = self.trade_shapes(line, &header, &parts)?;
-            self.exchange(line, &header, &parts, &shapes)
+            let header = context.header(&self.group, call);
+            let shapes = self.exchange_shapes(context, &header, &parts)?;
+            self.exchange(context, &header, &parts, &shapes)
         })
     }
 
     /// An all-to-all of values that are not tensors, and may be large.
     #[track_caller]
-    pub(crate) fn trade<T: Serialize + DeserializeOwned>(&self, values: &[T]) -> Result<Vec<T>> {
+    pub(crate) fn all_to_all_object<T: Serialize + DeserializeOwned>(
+        &self,
+        values: &[T],
+    ) -> Result<Vec<T>> {
         let encode = |value| {
             let bytes = postcard::to_stdvec(value).map_err(Error::other)?;
             Ok(Tensor::new(bytes, &Device::Cpu)?)
@@ -132,15 +140,18 @@ impl Communicator {
 
     /// Gives the first rank every rank's value, and the others none.
     #[track_caller]
-    pub(crate) fn collect<T: Serialize + DeserializeOwned>(&self, value: T) -> Result<Vec<T>> {
+    pub(crate) fn gather_object<T: Serialize + DeserializeOwned>(
+        &self,
+        value: T,
+    ) -> Result<Vec<T>> {
         let values = std::iter::once(Some(value)).chain((1..self.size()).map(|_| None));
-        Ok(self.trade(&Vec::from_iter(values))?.into_iter().flatten().collect())
+        Ok(self.all_to_all_object(&Vec::from_iter(values))?.into_iter().flatten().collect())
     }
 
     /// Compares the headers of an all-to-all, and gives the shape of the part from each rank.
-    fn trade_shapes(
+    fn exchange_shapes(
         &self,
-        line: &mut Line,
+        context: &mut Context,
         header: &Header,
         parts: &[Tensor],
     ) -> Result<Vec<Shape>> {
@@ -151,16 +162,19 @@ impl Communicator {
                 let mut all: Vec<Vec<usize>> = postcard::from_bytes(&note).map_err(Error::other)?;
                 Ok(all.swap_remove(self.rank()).into())
             };
-            return header.agree(line, &self.group, Some(note))?.into_iter().map(for_me).collect();
+            return agree(context, header, &self.group, Some(note))?
+                .into_iter()
+                .map(for_me)
+                .collect();
         }
-        if line.settings.checks {
-            header.agree(line, &self.group, None)?;
+        if context.settings.checks {
+            agree(context, header, &self.group, None)?;
         }
         let dims = parts[0].rank();
-        line.traffic().count(Kind::Header, (self.size() - 1) * dims * size_of::<i64>());
+        context.count(Kind::Header, (self.size() - 1) * dims * size_of::<i64>());
         let mine = parts.iter().map(|part| id_tensor(part.dims(), self.device()));
         let mine = mine.collect::<Result<Vec<_>>>()?;
-        let theirs = self.exchange(line, header, &mine, &vec![dims.into(); self.size()])?;
+        let theirs = self.exchange(context, header, &mine, &vec![dims.into(); self.size()])?;
         theirs.iter().map(|dims| Ok(tensor_ids(dims)?.into())).collect()
     }
 
@@ -170,24 +184,28 @@ impl Communicator {
         parts: &[Tensor],
         shapes: &[Shape],
     ) -> Result<Vec<Tensor>> {
-        self.with_parts(parts, |line, header, parts| self.exchange(line, header, parts, shapes))
+        self.with_parts(parts, |context, header, parts| {
+            self.exchange(context, header, parts, shapes)
+        })
     }
 
     /// Like `all_to_all_into`, but returns while the parts travel.
     pub(crate) fn start_all_to_all(&self, parts: &[Tensor], shapes: &[Shape]) -> Result<Pending> {
-        self.with_parts(parts, |line, header, parts| self.post_parts(line, header, parts, shapes))
+        self.with_parts(parts, |context, header, parts| {
+            self.send_parts(context, header, parts, shapes)
+        })
     }
 
     #[track_caller]
     fn with_parts<T>(
         &self,
         parts: &[Tensor],
-        transfer: impl FnOnce(&mut Line, &Header, &[Tensor]) -> Result<T>,
+        transfer: impl FnOnce(&mut Context, &Header, &[Tensor]) -> Result<T>,
     ) -> Result<T> {
         let parts = self.pack_parts("all_to_all", parts)?;
         let (dtype, bytes) = (parts[0].dtype(), self.bytes_to_others(&parts));
-        self.collective(Kind::AllToAll, format_args!("of {dtype:?}"), bytes, |line, header| {
-            transfer(line, &header, &parts)
+        self.collective(Kind::AllToAll, format_args!("of {dtype:?}"), bytes, |context, header| {
+            transfer(context, &header, &parts)
         })
     }
 
@@ -195,53 +213,53 @@ impl Communicator {
     #[track_caller]
     pub(super) fn exchange(
         &self,
-        line: &mut Line,
+        context: &mut Context,
         header: &Header,
         parts: &[Tensor],
         shapes: &[Shape],
     ) -> Result<Vec<Tensor>> {
-        match self.offload(line, header, parts[0].dtype(), Plan::AllToAll { parts, shapes })? {
+        match self.offload(context, header, parts[0].dtype(), Plan::AllToAll { parts, shapes })? {
             Some(received) => Ok(received),
-            None => self.post_parts(line, header, parts, shapes)?.finish(line),
+            None => self.send_parts(context, header, parts, shapes)?.finish(context),
         }
     }
 
     /// The transfer of an all-gather.
     #[track_caller]
-    pub(super) fn spread(
+    pub(super) fn all_gather_transfer(
         &self,
-        line: &mut Line,
+        context: &mut Context,
         header: &Header,
         tensor: &Tensor,
         shapes: &[Shape],
     ) -> Result<Vec<Tensor>> {
-        match self.offload(line, header, tensor.dtype(), Plan::AllGather { tensor, shapes })? {
+        match self.offload(context, header, tensor.dtype(), Plan::AllGather { tensor, shapes })? {
             Some(received) => Ok(received),
-            None => self.exchange(line, header, &vec![tensor.clone(); self.size()], shapes),
+            None => self.exchange(context, header, &vec![tensor.clone(); self.size()], shapes),
         }
     }
 
     pub(super) fn offload(
         &self,
-        line: &mut Line,
+        context: &mut Context,
         header: &Header,
         dtype: DType,
         plan: Plan,
     ) -> Result<Option<Vec<Tensor>>> {
-        self.start_offload(line, header, dtype, plan)?.map(Work::wait).transpose()
+        self.start_offload(context, header, dtype, plan)?.map(Work::wait).transpose()
     }
 
     pub(super) fn start_offload(
         &self,
-        line: &mut Line,
+        context: &mut Context,
         header: &Header,
         dtype: DType,
         plan: Plan,
     ) -> Result<Option<Work>> {
-        if let Some(fabric) = self.fabric() {
-            fabric.offload(Call { line, header, group: &self.group }, dtype, plan)
+        if let Some(backend) = self.backend() {
+            backend.offload(Call { messenger: context, header, group: &self.group }, dtype, plan)
         } else if self.size() > 1 && self.device().is_cpu() {
-            let tensors = line.transport.offload(&self.group, dtype, plan)?;
+            let tensors = context.transport.offload(&self.group, dtype, plan)?;
             Ok(tensors.map(|tensors| Work::new(|| Ok(tensors))))
         } else {
             Ok(None)
@@ -250,7 +268,11 @@ impl Communicator {
 
     /// The shape of each rank's tensor.
     fn shapes(&self, op: &'static str, tensor: &Tensor) -> Result<Vec<Shape>> {
-        Ok(self.share(op, &tensor.dims().to_vec())?.into_iter().map(Shape::from).collect())
+        Ok(self
+            .all_gather_object(op, &tensor.dims().to_vec())?
+            .into_iter()
+            .map(Shape::from)
+            .collect())
     }
 
     /// Tells every rank the dtype and the shapes of the root's tensors.
@@ -267,7 +289,7 @@ impl Communicator {
                 tensors.iter().map(|tensor| tensor.dims().to_vec()).collect();
             (tensors[0].dtype().as_str().to_owned(), dims)
         };
-        let mut notes = self.share(op, &(root, tensors.map(describe)))?;
+        let mut notes = self.all_gather_object(op, &(root, tensors.map(describe)))?;
         if let Some(other) = notes.iter().position(|note| note.0 != notes[0].0) {
             let reason = format!(
                 "the root is {} on rank 0, but {} on rank {other}",
@@ -299,7 +321,7 @@ impl Communicator {
     }
 
     pub(super) fn nothing(&self, dtype: DType) -> Result<Tensor> {
-        host::zeros(0, dtype, self.device())
+        zeros(0, dtype, self.device())
     }
 
     fn only_from(&self, root: usize, shape: &Shape) -> Vec<Shape> {

@@ -7,8 +7,12 @@ use candle_core::Device;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::endpoint::{Endpoint, Line};
+use super::agreement::agree;
+use super::backend::{Backend, Transfers};
+use super::context::Context;
+use super::endpoint::Endpoint;
 use super::header::Header;
+use super::messenger::Messenger;
 use super::traffic::{Kind, Traffic};
 use super::transport::Group;
 use crate::error::{Error, Result, ensure};
@@ -36,6 +40,9 @@ pub struct Communicator {
 }
 
 impl Communicator {
+    /// What errors call the first collectives of a job.
+    pub(crate) const START: &str = "the start of the job";
+
     /// All ranks of an endpoint's world.
     pub(crate) fn world(endpoint: Endpoint) -> Self {
         let (rank, size) = (endpoint.transport.rank(), endpoint.transport.size());
@@ -62,14 +69,14 @@ impl Communicator {
     #[track_caller]
     pub fn barrier(&self) -> Result<()> {
         self.meet("barrier")?;
-        self.endpoint.count(Kind::Barrier, 0);
+        self.endpoint.state.lock().traffic.count(Kind::Barrier, 0);
         Ok(())
     }
 
     /// Divides the ranks into groups by `color`, each ordered by `key` and then by rank.
     #[track_caller]
     pub fn split(&self, color: usize, key: usize) -> Result<Self> {
-        let choices = self.share("split", &(color, key))?;
+        let choices = self.all_gather_object("split", &(color, key))?;
         let mut members: Vec<usize> =
             (0..self.size()).filter(|&rank| choices[rank].0 == color).collect();
         members.sort_by_key(|&rank| choices[rank].1);
@@ -108,31 +115,65 @@ impl Communicator {
     /// A number that is new in this group, and the same on all its ranks. A collective that
     /// moves nothing.
     pub(crate) fn serial(&self, call: &'static str) -> Result<u64> {
-        self.endpoint.call(call, |line| Ok(line.next_sequence(self.group.id)))
+        self.endpoint.call(call, |context| Ok(context.next_sequence(self.group.id)))
+    }
+
+    /// The backend, if it carries this group's tensors. In a world of one rank it has been asked
+    /// for, to test it, and so it carries what the rank sends to itself.
+    pub(super) fn backend(&self) -> Option<&dyn Backend> {
+        self.endpoint.backend().filter(|_| self.size() > 1 || self.endpoint.transport.size() == 1)
+    }
+
+    /// Whether the device computes on while a collective runs. The same on every rank.
+    pub(crate) fn is_asynchronous(&self) -> bool {
+        self.endpoint.backend().is_some()
     }
 
     /// A collective that only compares headers, even if checks are off.
     #[track_caller]
     pub(crate) fn meet(&self, call: &'static str) -> Result<()> {
-        self.endpoint.call(call, |line| {
-            let header = Header::next(line, &self.group, format_args!("{call}"));
-            header.agree(line, &self.group, None).map(drop)
+        self.endpoint.call(call, |context| self.agree_on(context, call, None).map(drop))
+    }
+
+    /// The last collective of a run, which all ranks must leave with the same `refusal` or none.
+    /// Once it is through, every transfer of every rank has arrived.
+    pub(crate) fn finish(&self, end: &'static str, refusal: Option<&Error>) -> Result<()> {
+        // A rank may work on alone for any time. Only after this has every offer been taken.
+        self.endpoint.call(end, |context| {
+            context.is_patient = true;
+            let call =
+                refusal.map_or(end.into(), |error| format!("{end}, with the error \"{error}\""));
+            self.agree_on(context, &call, None).map(drop)
+        })?;
+        if self.is_asynchronous() {
+            self.endpoint.wait_for(Transfers::All)?;
+            self.meet(end)?;
+        }
+        Ok(())
+    }
+
+    /// Gives every rank each rank's small value, in rank order. It counts as a header.
+    #[track_caller]
+    pub(crate) fn all_gather_object<T: Serialize + DeserializeOwned>(
+        &self,
+        call: &'static str,
+        value: &T,
+    ) -> Result<Vec<T>> {
+        self.endpoint.call(call, |context| {
+            let note = postcard::to_stdvec(value).map_err(Error::other)?;
+            let notes = self.agree_on(context, call, Some(note))?;
+            notes.iter().map(|note| postcard::from_bytes(note).map_err(Error::other)).collect()
         })
     }
 
-    /// Gives every rank each rank's small note, in rank order. It counts as a header.
-    #[track_caller]
-    pub(crate) fn share<T: Serialize + DeserializeOwned>(
+    pub(super) fn agree_on(
         &self,
-        call: &'static str,
-        note: &T,
-    ) -> Result<Vec<T>> {
-        self.endpoint.call(call, |line| {
-            let header = Header::next(line, &self.group, format_args!("{call}"));
-            let note = postcard::to_stdvec(note).map_err(Error::other)?;
-            let notes = header.agree(line, &self.group, Some(note))?;
-            notes.iter().map(|note| postcard::from_bytes(note).map_err(Error::other)).collect()
-        })
+        context: &mut Context,
+        call: &str,
+        note: Option<Vec<u8>>,
+    ) -> Result<Vec<Vec<u8>>> {
+        let header = context.header(&self.group, format_args!("{call}"));
+        agree(context, &header, &self.group, note)
     }
 
     /// Makes the lowest rank's complaint, if any has one, a recoverable error on every rank.
@@ -148,7 +189,7 @@ impl Communicator {
         op: &'static str,
         complaint: Option<(usize, String)>,
     ) -> Result<()> {
-        match self.share(op, &complaint)?.into_iter().flatten().min() {
+        match self.all_gather_object(op, &complaint)?.into_iter().flatten().min() {
             Some((_, reason)) => Err(Error::invalid(op, reason)),
             None => Ok(()),
         }
@@ -162,15 +203,15 @@ impl Communicator {
         kind: Kind,
         details: fmt::Arguments,
         bytes: usize,
-        transfer: impl FnOnce(&mut Line, Header) -> Result<T>,
+        transfer: impl FnOnce(&mut Context, Header) -> Result<T>,
     ) -> Result<T> {
-        self.endpoint.call(kind.name(), |line| {
-            line.traffic().count(kind, bytes);
-            let header = Header::next(line, &self.group, format_args!("{} {details}", kind.name()));
-            if line.settings.checks {
-                header.agree(line, &self.group, None)?;
+        self.endpoint.call(kind.name(), |context| {
+            context.count(kind, bytes);
+            let header = context.header(&self.group, format_args!("{} {details}", kind.name()));
+            if context.settings.checks {
+                agree(context, &header, &self.group, None)?;
             }
-            transfer(line, header)
+            transfer(context, header)
         })
     }
 

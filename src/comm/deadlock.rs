@@ -5,15 +5,15 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::Error;
 
-/// One rank's wait for a letter from another, or for a lock that another holds.
+/// One rank's wait for a message from another, or for a lock that another holds.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Wait {
+pub(crate) struct WaitFor {
     pub rank: usize,
     /// Tells the waits of a rank apart.
     pub number: u64,
     pub call: String,
     pub awaited: usize,
-    /// How many letters it has had from the awaited rank.
+    /// How many messages it has had from the awaited rank.
     pub received: u64,
     /// The token of the lock.
     pub lock: Option<i64>,
@@ -21,23 +21,23 @@ pub(crate) struct Wait {
 
 /// A chain of waits, each for the rank of the next.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Probe(Vec<Wait>);
+pub(crate) struct Probe(Vec<WaitFor>);
 
 impl Probe {
-    pub fn new(wait: Wait) -> Self {
+    pub fn new(wait: WaitFor) -> Self {
         Self(vec![wait])
     }
 
-    pub fn origin(&self) -> &Wait {
+    pub fn origin(&self) -> &WaitFor {
         &self.0[0]
     }
 
-    /// Adds the wait of the rank that got the probe, which has posted `sent` letters to its sender.
+    /// Adds the wait of the rank that got the probe, which has sent `sent` messages to its sender.
     /// Gives nothing if one of them is still on its way, as it may end the sender's wait, or
     /// if the sender waits for a lock that this rank no longer `holds`.
     pub fn extend(
         mut self,
-        wait: Wait,
+        wait: WaitFor,
         sent: u64,
         holds: impl Fn(i64) -> bool,
     ) -> Result<Option<Self>, Error> {
@@ -51,7 +51,7 @@ impl Probe {
         if self.0[start].number != wait.number {
             return Ok(None);
         }
-        let describe = |wait: &Wait| {
+        let describe = |wait: &WaitFor| {
             format!("rank {} waits for rank {} in {}", wait.rank, wait.awaited, wait.call)
         };
         let circle: Vec<String> = self.0[start..].iter().map(describe).collect();

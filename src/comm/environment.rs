@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::communicator::Communicator;
-use super::machine::host_name;
+use super::locality::host_name;
 use crate::error::Result;
 
 /// What one rank runs on, as people read it.

@@ -1,22 +1,12 @@
-//! Before a collective moves data, its ranks check that they make the same call.
-//!
-//! Headers go up a tree, where each rank compares its children's with its own, and the all-clear
-//! comes back down. Small notes can ride along, which every rank then gets.
+//! What identifies a collective.
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::endpoint::Line;
-use super::letter::Letter;
 use super::scope::Scope;
-use super::traffic::Kind;
-use super::transport::Group;
 use crate::error::{Error, Result};
 use crate::trace::Site;
-
-/// Children of each rank. Small groups agree in two hops, and 4,000 ranks in six.
-const FAN: usize = 16;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Header {
@@ -30,51 +20,17 @@ pub(crate) struct Header {
 }
 
 impl Header {
-    /// The header of a group's next collective.
-    pub(super) fn next(line: &mut Line, group: &Group, call: fmt::Arguments) -> Self {
+    /// The header of a group's collective, on behalf of the current op.
+    pub(super) fn new(call: fmt::Arguments, group: u64, sequence: u64) -> Self {
         let (call, lineage) = match Scope::current() {
             Some((op, lineage)) => (format!("{op} ({call})"), lineage),
             None => (call.to_string(), 0),
         };
         let site = Site::current().map(|site| site.to_string());
-        Self { call, group: group.id, sequence: line.next_sequence(group.id), lineage, site }
+        Self { call, group, sequence, lineage, site }
     }
 
-    /// Returns once every rank of the group has come with the same header. If each brings a note,
-    /// it gives them all, in rank order.
-    pub(super) fn agree(
-        &self,
-        line: &mut Line,
-        group: &Group,
-        note: Option<Vec<u8>>,
-    ) -> Result<Vec<Vec<u8>>> {
-        let bytes = self.call.len() + 3 * size_of::<u64>() + note.as_ref().map_or(0, Vec::len);
-        line.traffic().count(Kind::Header, bytes);
-        let (parent, children) = family(group.me, group.ranks.len());
-        let mut notes = Vec::from_iter(note);
-        for child in children.iter().map(|&child| group.ranks[child]) {
-            let mail =
-                line.wait(&self.call, child, |letter| matches!(letter, Letter::Header(..)))?;
-            if let Letter::Header(theirs, more) = mail.letter {
-                self.compare(group.ranks[group.me], &theirs, child)?;
-                notes.extend(more);
-            }
-        }
-        if let Some(parent) = parent.map(|parent| group.ranks[parent]) {
-            line.post(parent, Letter::Header(self.clone(), std::mem::take(&mut notes)), vec![])?;
-            let mail =
-                line.wait(&self.call, parent, |letter| matches!(letter, Letter::Agreed(_)))?;
-            if let Letter::Agreed(all) = mail.letter {
-                notes = all;
-            }
-        }
-        for &child in children.iter().rev() {
-            line.post(group.ranks[child], Letter::Agreed(notes.clone()), vec![])?;
-        }
-        Ok(notes)
-    }
-
-    fn compare(&self, me: usize, theirs: &Self, them: usize) -> Result<()> {
+    pub(super) fn compare(&self, me: usize, theirs: &Self, them: usize) -> Result<()> {
         let call = &self.call;
         let numbers = |header: &Self| [header.group, header.sequence, header.lineage];
         let reason = if *call == theirs.call && numbers(self) == numbers(theirs) {
@@ -97,19 +53,4 @@ impl Header {
         });
         Err(Error::Diverged { reason: reason + &lines.concat() })
     }
-}
-
-/// The parent and children of a rank, in a tree whose subtrees are runs of consecutive ranks.
-fn family(me: usize, size: usize) -> (Option<usize>, Vec<usize>) {
-    let mut children = Vec::new();
-    let mut stride = 1;
-    while stride < size {
-        let above = me % (stride * FAN);
-        if above != 0 {
-            return (Some(me - above), children);
-        }
-        children.extend((me + stride..size.min(me + stride * FAN)).step_by(stride));
-        stride *= FAN;
-    }
-    (None, children)
 }

@@ -17,8 +17,6 @@ pub(super) struct Journal {
     open: bool,
     /// The rank that it waits for.
     pub awaited: Option<usize>,
-    /// Whether the rank knows that the job has failed.
-    pub failed: bool,
     printed: bool,
 }
 

@@ -2,9 +2,9 @@
 
 use candle_core::{DType, Shape, Tensor};
 
+use super::backend::Work;
 use super::communicator::Communicator;
-use super::endpoint::Line;
-use super::fabric::Work;
+use super::context::Context;
 use super::header::Header;
 use super::traffic::Kind;
 use super::transport::Plan;
@@ -33,22 +33,30 @@ impl Communicator {
         let tensor = self.pack("all_reduce", tensor)?;
         let (dtype, shape) = (tensor.dtype(), tensor.shape());
         let details = format_args!("by {op} of {dtype:?} {shape:?}");
-        self.collective(Kind::AllReduce, details, self.bytes_of_term(&tensor), |line, header| {
+        self.collective(Kind::AllReduce, details, self.bytes_of_term(&tensor), |context, header| {
             let plan = Plan::Reduce { tensor: &tensor, op, root: None };
-            if let Some(work) = self.start_offload(line, &header, dtype, plan)? {
+            if let Some(work) = self.start_offload(context, &header, dtype, plan)? {
                 return Ok(work);
             }
             if self.size() <= 2 || byte_len(&tensor) * self.size() <= SMALL {
-                let terms =
-                    self.spread(line, &header, &tensor, &vec![shape.clone(); self.size()])?;
+                let terms = self.all_gather_transfer(
+                    context,
+                    &header,
+                    &tensor,
+                    &vec![shape.clone(); self.size()],
+                )?;
                 return combine(&terms, op).map(Work::done);
             }
             let (flat, split) =
                 (tensor.flatten_all()?, Split::even(shape.elem_count(), self.size()));
             let parts = (0..self.size()).map(|rank| Rows::Range(split.span(rank)).select(&flat, 0));
-            let mine = self.reduce_parts(line, &header, &parts.collect::<Result<Vec<_>>>()?, op)?;
+            let mine =
+                self.reduce_parts(context, &header, &parts.collect::<Result<Vec<_>>>()?, op)?;
             let shapes: Vec<Shape> = split.shares().into_iter().map(Shape::from).collect();
-            Ok(Work::done(join(&self.spread(line, &header, &mine, &shapes)?, 0)?.reshape(shape)?))
+            Ok(Work::done(
+                join(&self.all_gather_transfer(context, &header, &mine, &shapes)?, 0)?
+                    .reshape(shape)?,
+            ))
         })
     }
 
@@ -60,9 +68,9 @@ impl Communicator {
         let (dtype, at_root) = (tensor.dtype(), self.rank() == root);
         let details = format_args!("by {op} of {dtype:?} {:?} to rank {root}", tensor.shape());
         let bytes = if at_root { 0 } else { byte_len(&tensor) };
-        self.collective(Kind::Reduce, details, bytes, |line, header| {
+        self.collective(Kind::Reduce, details, bytes, |context, header| {
             if let Some(mut total) = self.offload(
-                line,
+                context,
                 &header,
                 dtype,
                 Plan::Reduce { tensor: &tensor, op, root: Some(root) },
@@ -71,7 +79,7 @@ impl Communicator {
             }
             let mut parts = vec![self.nothing(dtype)?; self.size()];
             parts[root] = tensor.clone();
-            let total = self.reduce_parts(line, &header, &parts, op)?;
+            let total = self.reduce_parts(context, &header, &parts, op)?;
             Ok(at_root.then_some(total))
         })
     }
@@ -88,14 +96,14 @@ impl Communicator {
             Kind::ReduceScatter,
             details,
             self.bytes_to_others(&parts),
-            |line, header| match self.offload(
-                line,
+            |context, header| match self.offload(
+                context,
                 &header,
                 dtype,
                 Plan::ReduceScatter { parts: &parts, op },
             )? {
                 Some(mut total) => Ok(total.swap_remove(0)),
-                None => self.reduce_parts(line, &header, &parts, op),
+                None => self.reduce_parts(context, &header, &parts, op),
             },
         )
     }
@@ -104,13 +112,13 @@ impl Communicator {
     #[track_caller]
     fn reduce_parts(
         &self,
-        line: &mut Line,
+        context: &mut Context,
         header: &Header,
         parts: &[Tensor],
         op: ReduceOp,
     ) -> Result<Tensor> {
         let shapes = vec![parts[self.rank()].shape().clone(); self.size()];
-        combine(&self.exchange(line, header, parts, &shapes)?, op)
+        combine(&self.exchange(context, header, parts, &shapes)?, op)
     }
 
     fn bytes_of_term(&self, tensor: &Tensor) -> usize {

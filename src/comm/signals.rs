@@ -48,22 +48,42 @@ pub(super) fn release() {
     replace(ours(), libc::SIG_DFL);
 }
 
+/// What some signals do. Dropping it puts that back, whatever a foreign library has installed since.
+pub(super) struct Actions(Vec<(c_int, libc::sigaction)>);
+
+impl Actions {
+    pub fn save(signals: impl IntoIterator<Item = c_int>) -> Self {
+        Self(signals.into_iter().map(|signal| (signal, action(signal))).collect())
+    }
+
+    fn restore(&self) {
+        for (signal, action) in &self.0 {
+            // SAFETY: the action is the one that was in place.
+            unsafe { libc::sigaction(*signal, action, std::ptr::null_mut()) };
+        }
+    }
+}
+
+impl Drop for Actions {
+    fn drop(&mut self) {
+        self.restore();
+    }
+}
+
 /// Runs a call of METIS on another thread, and keeps taking `SIGTERM` back from it. Its handler
 /// jumps to a place that only its own thread knows, and so would crash any other.
 #[cfg(feature = "metis")]
 pub(crate) fn keeping_sigterm<T: Send>(call: impl FnOnce() -> T + Send) -> std::io::Result<T> {
     use std::thread;
 
-    let action = action(libc::SIGTERM);
-    // SAFETY: the action is the one that was in place.
-    let restore = || unsafe { libc::sigaction(libc::SIGTERM, &action, std::ptr::null_mut()) };
+    // It catches `SIGABRT` for its own errors, and loses the flags of the handler that was there.
+    let (sigterm, _sigabrt) = (Actions::save([libc::SIGTERM]), Actions::save([libc::SIGABRT]));
     thread::scope(|scope| {
         let running = thread::Builder::new().stack_size(8 << 20).spawn_scoped(scope, call)?;
         while !running.is_finished() {
-            restore();
+            sigterm.restore();
             thread::sleep(std::time::Duration::from_micros(100));
         }
-        restore();
         Ok(running.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
     })
 }

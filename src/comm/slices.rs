@@ -9,12 +9,15 @@ use std::ops::Range;
 use candle_core::{Device, Shape, Tensor};
 
 use super::communicator::Communicator;
-use super::letter::{Channel, Letter};
+use super::message::{Channel, Message};
+use super::messenger::Messenger;
 use super::traffic::Kind;
 use crate::error::{Error, Result};
 use crate::local::copy::join;
-use crate::local::host::{self, byte_len};
-use crate::local::rows::{Rows, id_tensor, tensor_ids};
+use crate::local::device::zeros;
+use crate::local::host::byte_len;
+use crate::local::ids::{id_tensor, tensor_ids};
+use crate::local::rows::Rows;
 use crate::sharding::Split;
 
 impl Communicator {
@@ -48,11 +51,11 @@ impl Communicator {
         let slice = self.pack(OP, &team.slice_of(OP, tensor)?)?;
         let label = [&[team.rank(), team.size()], tensor.dims()].concat();
         let label = id_tensor(&label, &Device::Cpu)?;
-        self.endpoint.call(OP, |line| {
-            line.traffic().count(Kind::Send, if to == self.rank() { 0 } else { byte_len(&slice) });
+        self.endpoint.call(OP, |context| {
+            context.count(Kind::Send, if to == self.rank() { 0 } else { byte_len(&slice) });
             let (to, channel) = (self.group.ranks[to], Channel::Tagged { group: !self.id(), tag });
-            line.post(to, Letter::Parcel(channel), vec![label])?;
-            line.send(to, channel, slice)
+            context.send(to, Message::Tensors(channel), vec![label])?;
+            context.send_tensor(to, channel, slice)
         })
     }
 
@@ -66,12 +69,12 @@ impl Communicator {
     pub fn partial_recv(&self, team: &Self, from: usize, tag: u32) -> Result<Tensor> {
         const OP: &str = "partial_recv";
         self.check_rank(OP, from)?;
-        self.endpoint.call(OP, |line| {
+        self.endpoint.call(OP, |context| {
             let channel = Channel::Tagged { group: !self.id(), tag };
             let call = format!("{OP} with tag {tag}");
-            let is_label = |letter: &Letter| letter.channel() == Some(channel);
+            let is_label = |message: &Message| message.channel() == Some(channel);
             let label =
-                tensor_ids(&line.wait(&call, self.group.ranks[from], is_label)?.tensors[0])?;
+                tensor_ids(&context.recv(&call, self.group.ranks[from], &is_label)?.tensors[0])?;
             if label[..2] != [team.rank(), team.size()] {
                 let reason = format!(
                     "rank {from} sent slice {} of {}, but this rank's is slice {} of {}",
@@ -82,10 +85,10 @@ impl Communicator {
                 );
                 return Err(Error::data(OP, reason));
             }
-            let slice = self.take(line, &call, from, channel)?.swap_remove(0);
+            let slice = self.take(context, &call, from, channel)?.swap_remove(0);
             let shape = Shape::from(&label[2..]);
             let (mine, len) = (team.slice(shape.elem_count()), shape.elem_count());
-            let zeros = |len| host::zeros(len, slice.dtype(), slice.device());
+            let zeros = |len| zeros(len, slice.dtype(), slice.device());
             let (before, after) = (zeros(mine.start)?, zeros(len - mine.end)?);
             Ok(join(&[before, slice, after], 0)?.reshape(shape)?)
         })
@@ -98,8 +101,9 @@ impl Communicator {
         let shapes: Vec<Shape> = shares.into_iter().map(Shape::from).collect();
         let details = format_args!("of the slices of {:?} {shape:?}", slice.dtype());
         let bytes = byte_len(&slice) * (self.size() - 1);
-        self.collective(Kind::AllGather, details, bytes, |line, header| {
-            Ok(join(&self.spread(line, &header, &slice, &shapes)?, 0)?.reshape(shape)?)
+        self.collective(Kind::AllGather, details, bytes, |context, header| {
+            Ok(join(&self.all_gather_transfer(context, &header, &slice, &shapes)?, 0)?
+                .reshape(shape)?)
         })
     }
 

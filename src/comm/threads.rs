@@ -7,18 +7,18 @@ use std::time::{Duration, Instant};
 use candle_core::Tensor;
 use parking_lot::Mutex;
 
-use super::letter::{Failure, Letter, Mail};
+use super::message::{Envelope, Failure, Message};
 use super::transport::{Group, Transport};
 use super::window::{Extent, Heap, Memory};
 use crate::error::Result;
 
-/// How long a rank looks for mail before it sleeps, which costs about as much.
+/// How long a rank looks for a message before it sleeps, which costs about as much.
 const SPIN: Duration = Duration::from_micros(50);
 
 pub(crate) struct Threads {
     rank: usize,
-    mailboxes: Arc<[Sender<Mail>]>,
-    mine: Mutex<Receiver<Mail>>,
+    senders: Arc<[Sender<Envelope>]>,
+    mine: Mutex<Receiver<Envelope>>,
     heap: Arc<Heap>,
 }
 
@@ -26,11 +26,11 @@ impl Threads {
     /// The ends of a new world, in rank order.
     pub fn connect(size: usize) -> Vec<Self> {
         let (senders, receivers): (Vec<_>, Vec<_>) = (0..size).map(|_| channel()).unzip();
-        let mailboxes: Arc<[_]> = senders.into();
+        let senders: Arc<[_]> = senders.into();
         let heap = Arc::<Heap>::default();
         let end = |(rank, mine)| Self {
             rank,
-            mailboxes: mailboxes.clone(),
+            senders: senders.clone(),
             mine: Mutex::new(mine),
             heap: heap.clone(),
         };
@@ -48,24 +48,24 @@ impl Transport for Threads {
     }
 
     fn size(&self) -> usize {
-        self.mailboxes.len()
+        self.senders.len()
     }
 
-    fn post(&self, to: usize, letter: Letter, tensors: Vec<Tensor>) -> Result<()> {
-        // A rank that is gone has ended or poisoned the job, which the sender learns by mail.
-        let _ = self.mailboxes[to].send(Mail { from: self.rank, letter, tensors });
+    fn send(&self, to: usize, message: Message, tensors: Vec<Tensor>) -> Result<()> {
+        // A rank that is gone has ended or poisoned the job, which the sender learns by a message.
+        let _ = self.senders[to].send(Envelope { from: self.rank, message, tensors });
         Ok(())
     }
 
-    fn collect(&self, patience: Duration) -> Result<Option<Mail>> {
+    fn recv(&self, patience: Duration) -> Result<Option<Envelope>> {
         let mine = self.mine.lock();
         if patience.is_zero() {
             return Ok(mine.try_recv().ok());
         }
         let start = Instant::now();
         while start.elapsed() < SPIN {
-            if let Ok(mail) = mine.try_recv() {
-                return Ok(Some(mail));
+            if let Ok(envelope) = mine.try_recv() {
+                return Ok(Some(envelope));
             }
             std::thread::yield_now();
         }
@@ -76,7 +76,7 @@ impl Transport for Threads {
         self.heap.expose(id, group.ranks.len(), extents)
     }
 
-    fn close(&self, _failure: Option<&Failure>) -> Result<Vec<Mail>> {
+    fn end_run(&self, _: Option<&Failure>, _: bool) -> Result<Vec<Envelope>> {
         Ok(self.mine.lock().try_iter().collect())
     }
 }

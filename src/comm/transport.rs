@@ -1,11 +1,11 @@
-//! What carries letters and tensors between the ranks of a world.
+//! What carries messages and tensors between the ranks of a world.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use candle_core::{DType, Shape, Tensor};
 
-use super::letter::{Failure, Letter, Mail};
+use super::message::{Envelope, Failure, Message};
 use super::window::{Extent, Memory};
 use crate::error::Result;
 use crate::fingerprint::fingerprint;
@@ -25,11 +25,11 @@ pub(crate) trait Transport: Send + Sync {
 
     fn size(&self) -> usize;
 
-    /// Sends a letter with its tensors, without waiting for the receiver.
-    fn post(&self, to: usize, letter: Letter, tensors: Vec<Tensor>) -> Result<()>;
+    /// Sends a message with its tensors, without waiting for the receiver.
+    fn send(&self, to: usize, message: Message, tensors: Vec<Tensor>) -> Result<()>;
 
-    /// The next letter that has arrived whole, waiting at most `patience` for one.
-    fn collect(&self, patience: Duration) -> Result<Option<Mail>>;
+    /// The next message that has arrived whole, waiting at most `patience` for one.
+    fn recv(&self, patience: Duration) -> Result<Option<Envelope>>;
 
     /// Runs a collective by the transport's own means. With `None`, which must be the answer on
     /// every rank of the group or on none, the caller composes it from simpler ones.
@@ -40,8 +40,14 @@ pub(crate) trait Transport: Send + Sync {
     /// Makes the buffers of a window, whose `id` is new in the job. A collective.
     fn expose(&self, group: &Group, id: u64, extents: &[Extent]) -> Result<Arc<dyn Memory>>;
 
-    /// Ends the job, and gives the mail that was never collected.
-    fn close(&self, failure: Option<&Failure>) -> Result<Vec<Mail>>;
+    /// Begins a run of the job with the other ranks.
+    fn begin_run(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Ends a run, and gives the messages that were never received. Nothing is in flight until the
+    /// next begins. After the last, or after a failure on any rank, none may.
+    fn end_run(&self, failure: Option<&Failure>, is_last: bool) -> Result<Vec<Envelope>>;
 
     /// Tells the launcher of a failure that ends this process at once, if it could miss that.
     /// Any thread may call it, and it need not return.

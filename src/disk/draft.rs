@@ -12,7 +12,7 @@ use rustix::fs::{AtFlags, CWD, linkat};
 use super::edges::Edges;
 use super::fault::{At, agree, on_root};
 use super::folder::{refresh, sync_folder};
-use crate::comm::{Communicator, Litter, host_name};
+use crate::comm::{Communicator, TempFile, host_name};
 use crate::error::Result;
 
 /// A file that vanishes unless it is published.
@@ -23,7 +23,7 @@ pub(crate) struct Draft {
     file: File,
     /// Unless the ranks are known to write through one cache.
     edges: Option<Edges>,
-    name: Option<Litter>,
+    name: Option<TempFile>,
     /// Known to the first rank.
     target: Option<Target>,
 }
@@ -42,8 +42,8 @@ impl Draft {
         }
         let name = agree(comm, path, target.as_ref().map(Target::named).transpose().at(path))?;
         let text = name.as_ref().map(|name| OsString::from(name.path()));
-        let text = comm.share("file", &text)?.swap_remove(0).unwrap_or_default();
-        let name = name.map_or_else(|| Litter::new(|| Ok(text.into())), Ok)?;
+        let text = comm.all_gather_object("file", &text)?.swap_remove(0).unwrap_or_default();
+        let name = name.map_or_else(|| TempFile::new(|| Ok(text.into())), Ok)?;
         let unseen = |error| {
             io::Error::other(format!(
                 "rank {} cannot open the file that rank 0 made: {error}",
@@ -117,14 +117,14 @@ impl Target {
         None
     }
 
-    fn named(&self) -> io::Result<Litter> {
+    fn named(&self) -> io::Result<TempFile> {
         self.beside(|name| {
             File::options().write(true).mode(self.mode).create_new(true).open(name).map(drop)
         })
     }
 
     /// A fresh hidden name, which `make` gives to a file.
-    fn beside(&self, make: impl Fn(&Path) -> io::Result<()>) -> io::Result<Litter> {
+    fn beside(&self, make: impl Fn(&Path) -> io::Result<()>) -> io::Result<TempFile> {
         let unfit = |error: io::Error| {
             io::Error::other(format!(
                 "cannot write in {}: {}",
@@ -134,7 +134,7 @@ impl Target {
         };
         let mut names = tempfile::Builder::new();
         names.prefix(".shardtensor-").suffix(".part");
-        Litter::new(|| {
+        TempFile::new(|| {
             Ok(names.make_in(self.folder(), make).map_err(unfit)?.into_temp_path().keep()?)
         })
     }
@@ -150,10 +150,10 @@ fn share_nameless(comm: &Communicator, first: Option<File>) -> Result<Option<Fil
     let identity =
         |file: io::Result<Metadata>| file.ok().map(|file| (host_name(), file.dev(), file.ino()));
     let offer = first.as_ref().and_then(|file| Some((identity(file.metadata())?, address(file))));
-    let mine = comm.share("file", &offer)?.swap_remove(0).and_then(|(theirs, path)| {
+    let mine = comm.all_gather_object("file", &offer)?.swap_remove(0).and_then(|(theirs, path)| {
         identity(std::fs::metadata(&path)).filter(|mine| *mine == theirs)?;
         File::options().write(true).open(path).ok()
     });
-    let reached = comm.share("file", &mine.is_some())?;
+    let reached = comm.all_gather_object("file", &mine.is_some())?;
     Ok(mine.filter(|_| !reached.contains(&false)))
 }

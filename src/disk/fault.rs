@@ -26,7 +26,7 @@ pub(crate) fn agree<T>(comm: &Communicator, path: &Path, outcome: Result<T>) -> 
         Error::File { path, reason } => (path.as_os_str().to_owned(), reason.clone()),
         other => (path.as_os_str().to_owned(), other.to_string()),
     });
-    match comm.share("file", &mine)?.into_iter().flatten().next() {
+    match comm.all_gather_object("file", &mine)?.into_iter().flatten().next() {
         Some((path, reason)) => Err(Error::File { path: path.into(), reason }),
         None => outcome,
     }

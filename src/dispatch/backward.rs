@@ -2,26 +2,23 @@
 
 use std::any::Any;
 
-use super::handler::Outputs;
-use super::op::{Keep, Op};
 use crate::error::{Error, Result};
-use crate::local::host;
-use crate::tensor::tape;
+use crate::local::device::zeros;
 use crate::tensor::{ShardTensor, Spec};
 
 /// One recorded call of an op, with the gradients of its outputs. No method communicates.
 pub struct Backward {
-    op: &'static str,
-    inputs: Vec<Kept>,
-    outputs: Vec<Kept>,
-    saved: Option<Box<dyn Any + Send>>,
-    gradients: Vec<Option<ShardTensor>>,
-    needed: Vec<bool>,
+    pub(super) op: &'static str,
+    pub(super) inputs: Vec<Kept>,
+    pub(super) outputs: Vec<Kept>,
+    pub(super) saved: Option<Box<dyn Any + Send>>,
+    pub(super) gradients: Vec<Option<ShardTensor>>,
+    pub(super) needed: Vec<bool>,
 }
 
-struct Kept {
-    spec: Spec,
-    tensor: Option<ShardTensor>,
+pub(super) struct Kept {
+    pub(super) spec: Spec,
+    pub(super) tensor: Option<ShardTensor>,
 }
 
 impl Backward {
@@ -40,17 +37,17 @@ impl Backward {
         let spec = &self.entry(&self.outputs, "output", output)?.spec;
         let spec = spec.with_sharding(self.op, spec.sharding().reduced())?;
         ShardTensor::from_share(
-            host::zeros(spec.local_shape(), spec.dtype(), spec.mesh().world().device())?,
+            zeros(spec.local_shape(), spec.dtype(), spec.mesh().world().device())?,
             spec,
         )
     }
 
-    /// An input, if [`Op::keep`] keeps it.
+    /// An input, if [`Op::keep`](super::Op::keep) keeps it.
     pub fn input(&self, input: usize) -> Result<&ShardTensor> {
         self.kept(&self.inputs, "input", input)
     }
 
-    /// An output, if [`Op::keep`] keeps it.
+    /// An output, if [`Op::keep`](super::Op::keep) keeps it.
     pub fn output(&self, output: usize) -> Result<&ShardTensor> {
         self.kept(&self.outputs, "output", output)
     }
@@ -64,7 +61,7 @@ impl Backward {
         self.inputs.iter().map(|input| &input.spec)
     }
 
-    /// What the handler [saved](Outputs::save), if it is a `T`. An override may have saved nothing.
+    /// What the handler [saved](super::Outputs::save), if it is a `T`. An override may have saved nothing.
     pub fn saved<T: Any>(&self) -> Option<&T> {
         self.saved.as_ref()?.downcast_ref()
     }
@@ -74,7 +71,7 @@ impl Backward {
         self.needed.get(input) == Some(&true)
     }
 
-    /// The result of [`Op::gradient`], from a rule that is called for each input that needs one.
+    /// The result of [`Op::gradient`](super::Op::gradient), from a rule that is called for each input that needs one.
     pub fn each(
         &self,
         mut rule: impl FnMut(usize) -> Result<ShardTensor>,
@@ -102,35 +99,4 @@ impl Backward {
         };
         self.entry(list, what, index)?.tensor.as_ref().ok_or_else(dropped)
     }
-}
-
-/// Puts a finished call on the tape.
-pub(super) fn record<O: Op>(op: O, inputs: &[&ShardTensor], outputs: &mut Outputs) {
-    let keep = op.keep();
-    let kept = |tensor: &ShardTensor, keep: bool| Kept {
-        spec: tensor.spec.clone(),
-        tensor: keep.then(|| tensor.detach()),
-    };
-    let keeps_input = |index| [Keep::All, Keep::Inputs, Keep::Input(index)].contains(&keep);
-    let mut backward = Backward {
-        op: O::NAME,
-        inputs: inputs
-            .iter()
-            .enumerate()
-            .map(|(index, input)| kept(input, keeps_input(index)))
-            .collect(),
-        outputs: outputs
-            .tensors
-            .iter()
-            .map(|output| kept(output, matches!(keep, Keep::All | Keep::Outputs)))
-            .collect(),
-        saved: outputs.saved.take(),
-        gradients: Vec::new(),
-        needed: Vec::new(),
-    };
-    let rule = move |gradients, needed: &[bool]| {
-        (backward.gradients, backward.needed) = (gradients, needed.to_vec());
-        op.gradient(&backward)
-    };
-    tape::record(O::NAME, inputs, &mut outputs.tensors, Box::new(rule));
 }

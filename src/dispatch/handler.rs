@@ -5,6 +5,7 @@ use std::any::Any;
 use candle_core::Tensor;
 use smallvec::{SmallVec, smallvec};
 
+use super::backward::Backward;
 use super::op::Op;
 use crate::error::Result;
 use crate::tensor::{ShardTensor, Spec};
@@ -20,7 +21,10 @@ pub struct Handler<O: Op> {
     pub(super) priority: i32,
     pub(super) accepts: fn(&O, &[&Spec]) -> bool,
     pub(super) run: Run<O>,
+    pub(super) gradient: Option<Gradient<O>>,
 }
+
+pub(super) type Gradient<O> = fn(&O, &Backward) -> Result<Vec<Option<ShardTensor>>>;
 
 pub(super) enum Run<O> {
     Sharded(fn(&O, &[&ShardTensor]) -> Result<Outputs>),
@@ -30,13 +34,19 @@ pub(super) enum Run<O> {
 impl<O: Op> Handler<O> {
     /// A handler that accepts every call, with priority 0. No built-in handler has more.
     pub const fn new(name: &'static str, run: fn(&O, &[&ShardTensor]) -> Result<Outputs>) -> Self {
-        Self { name, priority: 0, accepts: |_, _| true, run: Run::Sharded(run) }
+        Self { name, priority: 0, accepts: |_, _| true, run: Run::Sharded(run), gradient: None }
     }
 
     /// A last resort that needs its inputs whole, and whose results are replicated. Sharded inputs
     /// are gathered with one warning; in [strict](crate::Launcher::strict) mode that is an error.
     pub const fn whole(run: fn(&O, &[&Tensor]) -> Result<Vec<Tensor>>) -> Self {
-        Self { name: "whole", priority: i32::MIN, accepts: |_, _| true, run: Run::Whole(run) }
+        Self {
+            name: "whole",
+            priority: i32::MIN,
+            accepts: |_, _| true,
+            run: Run::Whole(run),
+            gradient: None,
+        }
     }
 
     /// Accepts only calls whose attributes and specs meet a condition.
@@ -50,15 +60,32 @@ impl<O: Op> Handler<O> {
         self.priority = priority;
         self
     }
+
+    /// Replaces [`Op::gradient`] for the calls that this handler runs, which then keep all their
+    /// tensors. On a handler that is [`call_next`](super::call_next), it overrides backward alone.
+    pub const fn gradient(
+        mut self,
+        gradient: fn(&O, &Backward) -> Result<Vec<Option<ShardTensor>>>,
+    ) -> Self {
+        self.gradient = Some(gradient);
+        self
+    }
 }
 
 /// What a handler returns. One tensor, an array or a `Vec` of them converts to it.
 pub struct Outputs {
     pub(super) tensors: SmallVec<[ShardTensor; 1]>,
     pub(super) saved: Option<Box<dyn Any + Send>>,
+    /// The handler whose gradient replaces the op's.
+    pub(super) handler: Option<&'static (dyn Any + Sync)>,
 }
 
 impl Outputs {
+    /// The tensors.
+    pub fn tensors(&self) -> &[ShardTensor] {
+        &self.tensors
+    }
+
     /// Hands something to the op's gradient, such as tensors or a route, which finds it with
     /// [`Backward::saved`](super::Backward::saved).
     #[must_use]
@@ -69,18 +96,18 @@ impl Outputs {
 
 impl From<ShardTensor> for Outputs {
     fn from(tensor: ShardTensor) -> Self {
-        Self { tensors: smallvec![tensor], saved: None }
+        Self { tensors: smallvec![tensor], saved: None, handler: None }
     }
 }
 
 impl From<Vec<ShardTensor>> for Outputs {
     fn from(tensors: Vec<ShardTensor>) -> Self {
-        Self { tensors: tensors.into(), saved: None }
+        Self { tensors: tensors.into(), saved: None, handler: None }
     }
 }
 
 impl<const N: usize> From<[ShardTensor; N]> for Outputs {
     fn from(tensors: [ShardTensor; N]) -> Self {
-        Self { tensors: tensors.into_iter().collect(), saved: None }
+        Self { tensors: tensors.into_iter().collect(), saved: None, handler: None }
     }
 }

@@ -30,14 +30,17 @@
 
 mod backward;
 mod call;
+mod checks;
 mod fallback;
 mod handler;
 mod op;
+mod record;
 mod registry;
 
 pub use backward::Backward;
 pub(crate) use call::check_meshes;
-pub use call::{call, call_many, handler_for};
+pub use call::{call, call_many, call_next, handler_for};
+pub use checks::{check_count, check_floats, check_numbers};
 pub use handler::{Handler, Outputs};
 pub use op::{Keep, Op};
 #[doc(hidden)]

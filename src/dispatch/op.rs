@@ -3,6 +3,8 @@
 use std::fmt::Debug;
 use std::hash::Hasher;
 
+use candle_core::{DType, Shape};
+
 use super::backward::Backward;
 use crate::error::{Error, Result};
 use crate::fingerprint::hash_debug;
@@ -11,13 +13,19 @@ use crate::tensor::{ShardTensor, Spec};
 /// A named operation on global tensors. The value holds its attributes, and the type owns its
 /// gradient, whichever [`Handler`](super::Handler) ran it.
 pub trait Op: Debug + Send + Sync + Sized + 'static {
-    /// The name under which handlers are registered. No two op types may share one.
+    /// What errors and profiles call it. Handlers are registered by type, so any name will do.
     const NAME: &'static str;
 
     /// Refuses inputs for which the op means nothing, with [`Error::invalid`]. It runs before a
     /// handler is chosen.
     fn check(&self, _inputs: &[&Spec]) -> Result<()> {
         Ok(())
+    }
+
+    /// The shape and dtype of each output, for inputs that passed `check`. If they are declared, a
+    /// handler that returns others fails the job.
+    fn outputs(&self, _inputs: &[&Spec]) -> Option<Vec<(Shape, DType)>> {
+        None
     }
 
     /// The gradient of each input, written in `ShardTensor` ops on what `backward` holds, under

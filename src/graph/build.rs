@@ -8,9 +8,10 @@ use super::structure::{Graph, Inner, LocalGraph};
 use crate::comm::{Communicator, Scope};
 use crate::error::{Result, ensure};
 use crate::fingerprint::fingerprint;
-use crate::local::ids::Indices;
-use crate::local::memory::with_room;
-use crate::local::rows::{id_tensor, into_id_tensor, read_at, tensor_ids};
+use crate::local::ids::{id_tensor, into_id_tensor, tensor_ids};
+use crate::local::indices::Indices;
+use crate::local::memory::with_capacity;
+use crate::local::rows::read_at;
 use crate::local::sort::{Groups, distinct};
 use crate::ops::search::{Neighbors, RaggedNeighbors};
 use crate::partition::{check_edges, ranges, shard_rows};
@@ -178,7 +179,7 @@ impl Graph {
         )?;
 
         let (mut offsets, mut ids) =
-            (vec![0], with_room(runs.iter().map(|[start, end]| end - start).sum())?);
+            (vec![0], with_capacity(runs.iter().map(|[start, end]| end - start).sum())?);
         for &[start, end] in runs {
             ids.extend(start..end);
             offsets.push(ids.len());
@@ -254,7 +255,7 @@ impl Graph {
 
         let (halo, source_rows): (Vec<usize>, _) =
             (remote.iter().map(|&at| read[at]).collect(), own.len() + remote.len());
-        let extended = Split::from_shares(&comm.share(OP, &source_rows)?);
+        let extended = Split::from_shares(&comm.all_gather_object(OP, &source_rows)?);
         let route = (extended.len() > sources.len())
             .then(|| Route::new(comm, &sources, &Indices::upload(&halo, device)?))
             .transpose()?;

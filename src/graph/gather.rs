@@ -5,7 +5,6 @@ use super::structure::{Graph, On};
 use crate::dispatch::{Backward, Handler, Keep, Op, call};
 use crate::error::{Result, ensure};
 use crate::local::segments::{Ends, Segments, Table, gather_sum};
-use crate::local::unary::Unary;
 use crate::register;
 use crate::tensor::{ShardTensor, Spec};
 
@@ -72,13 +71,17 @@ register!(Handler::<GatherDestinations>::new("local", |GatherDestinations { grap
 /// `relu(source + destination + edge)` on each edge, in one pass. With it, a linear layer on the
 /// three side by side is applied to each node once, and not once for each of its edges.
 #[derive(Debug)]
-struct JoinEnds(Graph);
+#[non_exhaustive]
+pub struct JoinEnds {
+    /// The graph.
+    pub graph: Graph,
+}
 
 impl Op for JoinEnds {
     const NAME: &str = "join_ends";
 
     fn check(&self, inputs: &[&Spec]) -> Result<()> {
-        self.0.check(Self::NAME, inputs, &[On::Sources, On::Destinations, On::Edges])?;
+        self.graph.check(Self::NAME, inputs, &[On::Sources, On::Destinations, On::Edges])?;
         ensure!(
             inputs.iter().all(|input| input.dims()[1..] == inputs[0].dims()[1..]),
             Self::NAME,
@@ -88,10 +91,10 @@ impl Op for JoinEnds {
     }
 
     fn gradient(&self, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {
-        let g = backward.grad()?.times_slope(Unary::Relu, backward.output(0)?)?;
+        let g = backward.grad()?.through_relu(backward.output(0)?)?;
         backward.each(|input| match input {
-            0 => self.0.sum_into_sources(&g),
-            1 => self.0.aggregate(&g, Aggregation::Sum),
+            0 => self.graph.sum_into_sources(&g),
+            1 => self.graph.aggregate(&g, Aggregation::Sum),
             _ => Ok(g.clone()),
         })
     }
@@ -101,7 +104,7 @@ impl Op for JoinEnds {
     }
 }
 
-register!(Handler::<JoinEnds>::new("halo", |JoinEnds(graph), inputs| {
+register!(Handler::<JoinEnds>::new("halo", |JoinEnds { graph }, inputs| {
     let local = graph.local();
     let ends = Ends {
         destinations: graph.rows(inputs[1], On::Destinations)?,
@@ -150,7 +153,7 @@ impl Graph {
         destinations: &ShardTensor,
         edges: &ShardTensor,
     ) -> Result<ShardTensor> {
-        call(JoinEnds(self.clone()), &[sources, destinations, edges])
+        call(JoinEnds { graph: self.clone() }, &[sources, destinations, edges])
     }
 
     /// The sum of each source's outgoing edges.

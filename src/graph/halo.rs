@@ -10,27 +10,33 @@ use crate::dispatch::{Backward, Handler, Keep, Op, call};
 use crate::error::Result;
 use crate::fingerprint::fingerprint;
 use crate::local::binary::Binary;
+use crate::local::cast::widen;
 use crate::local::copy::join;
-use crate::local::number::{accumulator, widen};
+use crate::local::number::accumulator;
 use crate::local::rows::Rows;
 use crate::local::segments::{Segments, Table};
 use crate::register;
 use crate::sharding::ReduceOp;
 use crate::tensor::{ShardTensor, Spec};
 
+/// Each rank's rows of source features, and then those of its halo.
 #[derive(Debug)]
-struct WithHalo(Graph);
+#[non_exhaustive]
+pub struct WithHalo {
+    /// The graph.
+    pub graph: Graph,
+}
 
 impl Op for WithHalo {
     const NAME: &str = "with_halo";
 
     fn check(&self, inputs: &[&Spec]) -> Result<()> {
-        self.0.check(Self::NAME, inputs, &[On::Sources])
+        self.graph.check(Self::NAME, inputs, &[On::Sources])
     }
 
     fn gradient(&self, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {
-        let rows = self.0.without_halo().rows(&backward.grad()?, On::Sources)?;
-        backward.each(|_| self.0.return_halo(&widen(&rows)?, backward.spec(0)?))
+        let rows = self.graph.without_halo().rows(&backward.grad()?, On::Sources)?;
+        backward.each(|_| self.graph.return_halo(&widen(&rows)?, backward.spec(0)?))
     }
 
     fn keep(&self) -> Keep {
@@ -38,7 +44,7 @@ impl Op for WithHalo {
     }
 }
 
-register!(Handler::<WithHalo>::new("halo", |WithHalo(graph), inputs| {
+register!(Handler::<WithHalo>::new("halo", |WithHalo { graph }, inputs| {
     let own = graph.rows(inputs[0], On::Sources)?;
     Ok(wrap(
         &join(&[own.clone(), graph.fetch_halo(&own)?], 0)?,
@@ -54,7 +60,7 @@ impl Graph {
     /// This rank's share is what [`LocalGraph::indices`](super::LocalGraph::indices) counts in.
     #[track_caller]
     pub fn with_halo(&self, sources: &ShardTensor) -> Result<ShardTensor> {
-        call(WithHalo(self.clone()), &[sources])
+        call(WithHalo { graph: self.clone() }, &[sources])
     }
 
     /// The same edges, from the rows of [`with_halo`](Self::with_halo). Ops on it do not communicate.
@@ -87,10 +93,10 @@ impl Graph {
         kernel: impl FnOnce(Table) -> Result<Tensor>,
     ) -> Result<(Tensor, Option<Tensor>)> {
         let (arriving, mut halo) =
-            (self.0.halo.as_ref().map(|route| route.start(share, 0)).transpose()?, None);
+            (self.0.halo.as_ref().map(|route| route.start_gather(share, 0)).transpose()?, None);
         let kept = &mut halo;
         let late = arriving.map(|arriving| {
-            Box::new(move || Ok(kept.insert(arriving()?).clone())) as Box<dyn FnOnce() -> _>
+            Box::new(move || Ok(kept.insert(arriving.wait()?).clone())) as Box<dyn FnOnce() -> _>
         });
         Ok((kernel(Table { own: share.clone(), late })?, halo))
     }

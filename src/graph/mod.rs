@@ -29,7 +29,8 @@ mod weighted;
 
 pub use aggregate::{Aggregate, Aggregation};
 pub use build::Nodes;
-pub use gather::{GatherDestinations, GatherSources};
+pub use gather::{GatherDestinations, GatherSources, JoinEnds};
+pub use halo::WithHalo;
 pub use softmax::EdgeSoftmax;
 pub use structure::{Graph, LocalGraph};
 pub use weighted::SumSources;

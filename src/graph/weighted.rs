@@ -23,7 +23,7 @@ pub struct SumSources {
 }
 
 /// The halo that the handler fetched, for the gradient of the weights.
-struct Halo(Tensor);
+struct SavedHalo(Tensor);
 
 impl Op for SumSources {
     const NAME: &str = "sum_sources";
@@ -53,7 +53,7 @@ impl Op for SumSources {
             Some(weights) if input == 1 => {
                 let own = graph.rows(backward.input(0)?, On::Sources)?;
                 let halo = backward
-                    .saved::<Halo>()
+                    .saved::<SavedHalo>()
                     .map_or_else(|| graph.fetch_halo(&own), |halo| Ok(halo.0.clone()))?;
                 let sides =
                     [(&g, local.destination_rows()?), (&join(&[own, halo], 0)?, local.indices())];
@@ -87,7 +87,7 @@ fn fused(SumSources { graph, .. }: &SumSources, inputs: &[&ShardTensor]) -> Resu
     })?;
     let outputs = Outputs::from(graph.feature(&sums, On::Destinations, inputs[0].spec())?);
     Ok(match halo.filter(|_| weights.is_some()) {
-        Some(halo) => outputs.save(Halo(halo)),
+        Some(halo) => outputs.save(SavedHalo(halo)),
         None => outputs,
     })
 }

@@ -34,7 +34,7 @@ impl DataFile {
         refresh(&path);
         let contents = agree(mesh, &path, formats::open(&path, options))?;
         let file = Self { path, mesh: mesh.clone(), contents, node_count: options.node_count };
-        let outlines = mesh.comm()?.share("open", &file.contents.outline())?;
+        let outlines = mesh.comm()?.all_gather_object("open", &file.contents.outline())?;
         match outlines.iter().position(|outline| *outline != outlines[0]) {
             Some(rank) => {
                 Err(file.fault(format!("ranks 0 and {rank} see different files under this name")))

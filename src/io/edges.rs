@@ -118,7 +118,7 @@ fn renumber<K: Key>(group: &Communicator, keys: &[K]) -> Result<(Vec<i64>, Vec<K
     let first = sum_before(group, owned.len())?;
     let answer =
         |keys: &Vec<K>| Vec::from_iter(keys.iter().map(|key| (first + place(&owned, key)) as i64));
-    let numbers = group.trade(&Vec::from_iter(asked.iter().map(answer)))?.concat();
+    let numbers = group.all_to_all_object(&Vec::from_iter(asked.iter().map(answer)))?.concat();
     Ok((keys.iter().map(|key| numbers[place(&used, key)]).collect(), owned))
 }
 
@@ -133,13 +133,13 @@ fn sorted_distinct<T: Ord>(mut keys: Vec<T>) -> Vec<T> {
 fn deal_sorted<K: Key>(group: &Communicator, keys: &[K]) -> Result<Vec<Vec<K>>> {
     const SAMPLES: usize = 256;
     let sample = Vec::from_iter(keys.iter().step_by(keys.len().div_ceil(SAMPLES).max(1)).cloned());
-    let mut samples = group.share("sort", &sample)?.concat();
+    let mut samples = group.all_gather_object("sort", &sample)?.concat();
     samples.sort_unstable();
     let start = |rank: usize| match samples.get(rank * samples.len() / group.size()) {
         Some(least) => keys.partition_point(|key| key < least),
         None => keys.len(),
     };
-    group.trade(&Vec::from_iter(
+    group.all_to_all_object(&Vec::from_iter(
         (0..group.size()).map(|rank| keys[start(rank)..start(rank + 1)].to_vec()),
     ))
 }

@@ -54,7 +54,7 @@ pub(super) fn write_pieces(
             }
         }
     }
-    let plans = comm.share(op, &fingerprint((path, text)))?;
+    let plans = comm.all_gather_object(op, &fingerprint((path, text)))?;
     ensure!(
         plans.iter().all(|plan| *plan == plans[0]),
         op,

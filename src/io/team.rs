@@ -61,5 +61,5 @@ pub(super) fn join_parts<T: candle_core::WithDType>(
 
 /// The sum of `mine` over the ranks before the caller.
 pub(super) fn sum_before(group: &Communicator, mine: usize) -> Result<usize> {
-    Ok(group.share("file", &mine)?[..group.rank()].iter().sum())
+    Ok(group.all_gather_object("file", &mine)?[..group.rank()].iter().sum())
 }

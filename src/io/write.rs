@@ -12,7 +12,8 @@ use super::formats::{safetensors_dtype, xml_type};
 use super::output::{Piece, write_pieces};
 use super::team::{even_share, join_rows};
 use crate::error::ensure;
-use crate::local::{copy, host};
+use crate::local::copy;
+use crate::local::device::zeros;
 use crate::{Error, Result, ShardTensor};
 
 /// Writes named tensors to one safetensors file, each rank its part. Communicates.
@@ -137,7 +138,7 @@ fn for_vtk(tensor: &ShardTensor, width: Option<usize>) -> Result<ShardTensor> {
         mine = mine.to_dtype(DType::F32)?;
     }
     if missing > 0 {
-        let zeros = host::zeros((mine.dims()[0], missing), mine.dtype(), mine.device())?;
+        let zeros = zeros((mine.dims()[0], missing), mine.dtype(), mine.device())?;
         mine = copy::join(&[mine, zeros], 1)?;
     }
     join_rows(tensor.mesh(), mine)

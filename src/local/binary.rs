@@ -9,11 +9,11 @@ use super::cuda::{Gpu, sized, typed};
 use super::elementwise::map;
 use super::fill::repeated;
 use super::host::{byte_len, with_number};
+use super::ids::tensor_ids;
 use super::kernel::{Kernel, movable};
-use super::memory::{Sink, check_room};
+use super::memory::{Sink, check_allocation};
 use super::number::{Number, no_arithmetic};
 use super::reduce::reduce;
-use super::rows::tensor_ids;
 use crate::error::{Error, Result};
 use crate::sharding::ReduceOp;
 
@@ -79,7 +79,8 @@ impl Kernel for Arithmetic {
 
     fn cuda(self, gpu: &Gpu) -> Result<Tensor> {
         let Self { op, sides: [a, b] } = &self;
-        gpu.map(&typed("binary", a.dtype()), &[&(*op as usize)], [a, b], a.dtype())
+        // SAFETY: the fields of `binary` in `kernels/binary.cu`.
+        unsafe { gpu.map(&typed("binary", a.dtype()), &[&(*op as usize)], [a, b], a.dtype()) }
     }
 }
 
@@ -145,7 +146,10 @@ impl Kernel for Compare {
         let (if_less, if_equal) = (matches!(op, Lt | Le | Ne), matches!(op, Le | Eq | Ge));
         let (if_greater, if_unordered) = (matches!(op, Gt | Ge | Ne), matches!(op, Ne));
         let kernel = typed("compare", a.dtype());
-        gpu.map(&kernel, &[&if_less, &if_equal, &if_greater, &if_unordered], [a, b], DType::U8)
+        // SAFETY: the fields of `compare` in `kernels/binary.cu`.
+        unsafe {
+            gpu.map(&kernel, &[&if_less, &if_equal, &if_greater, &if_unordered], [a, b], DType::U8)
+        }
     }
 }
 
@@ -179,12 +183,15 @@ impl Kernel for Select {
     type Output = Tensor;
 
     fn cpu(self) -> Result<Tensor> {
-        check_room(byte_len(&self.0[1]))?;
+        check_allocation(byte_len(&self.0[1]))?;
         Ok(self.0[0].where_cond(&self.0[1], &self.0[2])?)
     }
 
     fn cuda(self, gpu: &Gpu) -> Result<Tensor> {
-        gpu.map(&sized("choose", self.0[1].dtype()), &[], self.0.each_ref(), self.0[1].dtype())
+        // SAFETY: the fields of `choose` in `kernels/copy.cu`.
+        unsafe {
+            gpu.map(&sized("choose", self.0[1].dtype()), &[], self.0.each_ref(), self.0[1].dtype())
+        }
     }
 }
 

@@ -4,9 +4,10 @@ use candle_core::{DType, Tensor};
 
 use super::check::{check, numbers};
 use super::cuda::{Gpu, typed};
-use super::host::zeros;
+use super::device::zeros;
 use super::kernel::{Kernel, movable};
-use super::memory::check_room;
+use super::memory::check_allocation;
+use super::number::accumulator;
 use crate::error::Result;
 
 /// candle's `to_dtype`, with the CPU's result on any device.
@@ -16,6 +17,11 @@ pub(crate) fn cast(tensor: &Tensor, to: DType) -> Result<Tensor> {
         0 => zeros(tensor.shape(), to, tensor.device()),
         _ => Cast { x: tensor.clone(), to }.run(tensor.device()),
     }
+}
+
+/// A tensor in the dtype in which it is summed.
+pub(crate) fn widen(tensor: &Tensor) -> Result<Tensor> {
+    cast(tensor, accumulator(tensor.dtype()))
 }
 
 struct Cast {
@@ -29,7 +35,7 @@ impl Kernel for Cast {
     type Output = Tensor;
 
     fn cpu(self) -> Result<Tensor> {
-        check_room(self.x.elem_count().saturating_mul(self.to.size_in_bytes()))?;
+        check_allocation(self.x.elem_count().saturating_mul(self.to.size_in_bytes()))?;
         Ok(match (self.x.dtype(), self.to) {
             (DType::F8E4M3, DType::F64) => self.x.to_dtype(DType::F32)?.to_dtype(self.to)?,
             _ => self.x.to_dtype(self.to)?,
@@ -37,7 +43,10 @@ impl Kernel for Cast {
     }
 
     fn cuda(self, gpu: &Gpu) -> Result<Tensor> {
-        gpu.map(&typed(&typed("convert", self.x.dtype()), self.to), &[], [&self.x], self.to)
+        // SAFETY: the fields of `convert` in `kernels/cast.cu`.
+        unsafe {
+            gpu.map(&typed(&typed("convert", self.x.dtype()), self.to), &[], [&self.x], self.to)
+        }
     }
 }
 

@@ -28,10 +28,16 @@ inventory::collect!(Check);
 /// Registers a function of a [`Trial`] as a kernel's [`Check`].
 macro_rules! check {
     ($kernel:ty, $cases:expr) => {
-        inventory::submit!($crate::local::check::Check {
-            kernel: <$kernel as $crate::local::kernel::Kernel>::NAME,
-            cases: $cases,
-        });
+        const _: () = {
+            const CHECK: $crate::local::check::Check = $crate::local::check::Check {
+                kernel: <$kernel as $crate::local::kernel::Kernel>::NAME,
+                cases: $cases,
+            };
+            // In unit tests it would only compile every kernel a second time.
+            #[cfg(not(test))]
+            inventory::submit!(CHECK);
+            let _ = CHECK;
+        };
     };
 }
 pub(crate) use check;

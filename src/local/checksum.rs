@@ -8,11 +8,11 @@ use super::copy::{SIZES, contiguous};
 use super::cuda::{Gpu, Grid, THREADS};
 use super::generate::Stream;
 use super::host::{byte_len, with_bytes};
+use super::ids::tensor_ids;
 use super::kernel::{Kernel, movable};
 use super::memory::GRAIN;
 use super::real::vectorized;
 use super::reduce::reduce;
-use super::rows::tensor_ids;
 use crate::error::Result;
 use crate::sharding::ReduceOp;
 
@@ -52,7 +52,8 @@ impl Kernel for Checksum {
     fn cuda(self, gpu: &Gpu) -> Result<u64> {
         let (len, grid) = (byte_len(&self.0), Grid::turns(byte_len(&self.0).div_ceil(8)));
         let terms = gpu.uninit(grid.blocks * THREADS, DType::I64)?;
-        gpu.launch("checksum", grid, &[&self.0, &terms, &len, &terms.elem_count()])?;
+        // SAFETY: the fields of `checksum` in `kernels/exact/generate.cu`.
+        unsafe { gpu.launch("checksum", grid, &[&self.0, &terms, &len, &terms.elem_count()]) }?;
         Ok(tensor_ids(&reduce(&terms, &[0], ReduceOp::Sum, 1.)?)?[0] as u64)
     }
 }

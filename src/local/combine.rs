@@ -2,13 +2,13 @@
 
 use candle_core::{DType, Device, Tensor};
 
-use super::cast::cast;
+use super::cast::{cast, widen};
 use super::check::{check, numbers};
 use super::copy::{contiguous, join};
 use super::cuda::Gpu;
-use super::host::{view, with_number};
+use super::host::{view, with_accumulator};
 use super::kernel::{Kernel, movable};
-use super::number::{Number, accumulator, no_arithmetic, widen};
+use super::number::{Number, accumulator, no_arithmetic};
 use super::reduce::{OPS, reduce};
 use crate::error::Result;
 use crate::sharding::ReduceOp;
@@ -36,7 +36,7 @@ impl Kernel for Combine {
 
     fn cpu(self) -> Result<Tensor> {
         let dtype = self.terms[0].dtype();
-        let total = with_number!(accumulator(dtype), T => self.in_order::<T>()?,
+        let total = with_accumulator!(accumulator(dtype), T => self.in_order::<T>()?,
             else return Err(no_arithmetic(dtype)));
         cast(&total, dtype)
     }

@@ -4,10 +4,11 @@ use candle_core::{DType, Device, Tensor};
 
 use super::check::check;
 use super::cuda::{Batch, Gpu, Grid, fields, origin, sized};
-use super::host::{byte_len, zeros};
+use super::device::zeros;
+use super::dims::{row_width, with_len};
+use super::host::byte_len;
 use super::kernel::{Kernel, movable};
-use super::memory::check_room;
-use super::rows::{row_width, with_len};
+use super::memory::check_allocation;
 use super::strides::step;
 use crate::error::Result;
 
@@ -74,12 +75,13 @@ impl Kernel for Compact {
     type Output = Tensor;
 
     fn cpu(self) -> Result<Tensor> {
-        check_room(byte_len(&self.0))?;
+        check_allocation(byte_len(&self.0))?;
         Ok(self.0.force_contiguous()?)
     }
 
     fn cuda(self, gpu: &Gpu) -> Result<Tensor> {
-        gpu.map(&sized("copy", self.0.dtype()), &[], [&self.0], self.0.dtype())
+        // SAFETY: the fields of `copy` in `kernels/copy.cu`.
+        unsafe { gpu.map(&sized("copy", self.0.dtype()), &[], [&self.0], self.0.dtype()) }
     }
 }
 
@@ -133,7 +135,7 @@ impl Kernel for Join {
             let gap = zeros(with_len(parts[0].dims(), dim, len), parts[0].dtype(), &Device::Cpu)?;
             parts.insert(place.min(parts.len()), gap);
         }
-        check_room(parts.iter().map(byte_len).fold(0, usize::saturating_add))?;
+        check_allocation(parts.iter().map(byte_len).fold(0, usize::saturating_add))?;
         Ok(Tensor::cat(&parts, dim)?)
     }
 
@@ -150,7 +152,8 @@ impl Kernel for Join {
             batch.add(Grid::packets(rows, len * each), &[part, &(len * each), &start])?;
             start += len * each;
         }
-        batch.launch(gpu, &sized("join", like.dtype()), &[&output, &rows, &start])?;
+        // SAFETY: the fields of `join` in `kernels/copy.cu`.
+        unsafe { batch.launch(gpu, &sized("join", like.dtype()), &[&output, &rows, &start]) }?;
         Ok(output)
     }
 }

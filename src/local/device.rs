@@ -3,10 +3,11 @@
 use std::fmt;
 use std::str::FromStr;
 
-use candle_core::{Device, Tensor};
+use candle_core::{DType, Device, Shape, Tensor};
 use serde::{Deserialize, Serialize};
 
 use super::cuda::Gpu;
+use super::host::Buffer;
 use super::memory::host_memory;
 use crate::error::{Error, Result};
 
@@ -51,6 +52,14 @@ impl fmt::Display for DeviceKind {
             Self::Cpu => "cpu",
             Self::Cuda => "cuda",
         })
+    }
+}
+
+/// Zeros of any dtype that holds whole bytes.
+pub(crate) fn zeros(shape: impl Into<Shape>, dtype: DType, device: &Device) -> Result<Tensor> {
+    match Gpu::of(device) {
+        None => Ok(Buffer::new(shape, dtype)?.into_tensor()),
+        Some(gpu) => gpu.zeros(shape, dtype),
     }
 }
 

@@ -45,7 +45,10 @@ impl Kernel for Dropout {
     fn cuda(self, gpu: &Gpu) -> Result<Tensor> {
         let Self { x, positions, stream, threshold, scale } = &self;
         let (y, kernel) = (gpu.uninit(x.shape(), x.dtype())?, typed("dropout", x.dtype()));
-        gpu.launch(&kernel, positions.grid(), &[&stream.0, threshold, scale, positions, x, &y])?;
+        // SAFETY: the fields of `dropout` in `kernels/exact/generate.cu`.
+        unsafe {
+            gpu.launch(&kernel, positions.grid(), &[&stream.0, threshold, scale, positions, x, &y])
+        }?;
         Ok(y)
     }
 }

@@ -5,16 +5,17 @@ use rustfft::num_complex::Complex;
 use rustfft::{FftDirection, FftNum, FftPlanner};
 
 use super::binary::Binary;
-use super::cast::cast;
+use super::cast::{cast, widen};
 use super::check::check;
 use super::copy::{compact, contiguous, join, pad};
 use super::cuda::Gpu;
-use super::host::{view, zeros};
+use super::device::zeros;
+use super::dims::with_len;
+use super::host::view;
 use super::kernel::{Kernel, movable};
 use super::memory::{GRAIN, filled};
-use super::number::widen;
 use super::real::{Real, with_real};
-use super::rows::{Rows, with_len};
+use super::rows::Rows;
 use crate::error::Result;
 
 /// A linear map between a signal and some of its frequencies. Flipping `inverse` transposes it.

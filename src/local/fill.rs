@@ -47,7 +47,10 @@ impl Kernel for Fill {
         let (dtype, len, mut word) = (self.value.dtype(), self.shape.elem_count(), [0; 8]);
         with_bytes(&self.value, |bytes| word[..bytes.len()].copy_from_slice(bytes))?;
         let (output, word) = (gpu.uninit(self.shape, dtype)?, u64::from_le_bytes(word));
-        gpu.launch(&sized("fill", dtype), Grid::packets(1, len), &[&output, &len, &word])?;
+        // SAFETY: the fields of `fill` in `kernels/copy.cu`.
+        unsafe {
+            gpu.launch(&sized("fill", dtype), Grid::packets(1, len), &[&output, &len, &word])
+        }?;
         Ok(output)
     }
 }

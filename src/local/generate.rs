@@ -6,8 +6,8 @@ use candle_core::{DType, Device, Shape, Tensor};
 use super::cast::cast;
 use super::check::{FLOATS, check, numbers};
 use super::cuda::{Gpu, fields, typed};
+use super::device::zeros;
 use super::fill::full;
-use super::host::zeros;
 use super::kernel::{Kernel, movable};
 use super::number::Number;
 use super::positions::Positions;
@@ -134,11 +134,14 @@ impl Kernel for Generate {
     fn cuda(self, gpu: &Gpu) -> Result<Tensor> {
         let (output, digits) = (gpu.uninit(&self.shape, self.dtype)?, self.digits() as usize);
         let kernel = typed("generate", self.dtype);
-        gpu.launch(
-            &kernel,
-            self.positions.grid(),
-            &[&self.pattern, &digits, &self.ceiling()?, &self.positions, &output],
-        )?;
+        // SAFETY: the fields of `generate` in `kernels/exact/generate.cu`.
+        unsafe {
+            gpu.launch(
+                &kernel,
+                self.positions.grid(),
+                &[&self.pattern, &digits, &self.ceiling()?, &self.positions, &output],
+            )
+        }?;
         Ok(output)
     }
 }

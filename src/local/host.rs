@@ -7,11 +7,10 @@ use std::ops::{Deref, Range};
 
 use candle_core::op::BackpropOp;
 use candle_core::{
-    CpuStorage, DType, Device, InplaceOp1, Layout, Shape, Storage, StorageRef, Tensor, WithDType,
+    CpuStorage, DType, InplaceOp1, Layout, Shape, Storage, StorageRef, Tensor, WithDType,
 };
 
-use super::cuda::Gpu;
-use super::memory::{with_room, zeroed};
+use super::memory::{with_capacity, zeroed};
 use crate::error::{Error, Result};
 
 /// Evaluates `$body` with `$T` as the element type of `$dtype`, or else `$other`.
@@ -31,6 +30,15 @@ macro_rules! with_number {
     };
 }
 pub(crate) use with_number;
+
+/// The same for a dtype in which values are summed, which spares compiling `$body` for 16-bit floats.
+macro_rules! with_accumulator {
+    ($dtype:expr, $T:ident => $body:expr, else $other:expr) => {
+        $crate::local::host::with_number!(@ $dtype, $T, $body, $other,
+            U8 u8, U32 u32, I16 i16, I32 i32, I64 i64, F32 f32, F64 f64)
+    };
+}
+pub(crate) use with_accumulator;
 
 /// Evaluates `$body` on the vector in a `CpuStorage`.
 macro_rules! with_vector {
@@ -172,15 +180,7 @@ impl Buffer {
 
 /// For a type that is not `Zeroable`.
 fn filled_with_zeros<T: WithDType>(len: usize) -> Result<Vec<T>> {
-    let mut zeros = with_room(len)?;
+    let mut zeros = with_capacity(len)?;
     zeros.resize(len, T::zero());
     Ok(zeros)
-}
-
-/// Zeros of any dtype that holds whole bytes.
-pub(crate) fn zeros(shape: impl Into<Shape>, dtype: DType, device: &Device) -> Result<Tensor> {
-    match Gpu::of(device) {
-        None => Ok(Buffer::new(shape, dtype)?.into_tensor()),
-        Some(gpu) => gpu.zeros(shape, dtype),
-    }
 }

@@ -1,132 +1,33 @@
-//! Ids, counts and offsets, as i64 vectors that stay on their device.
-
-use std::ops::Range;
+//! Ids as i64 vectors, to and from the host.
 
 use candle_core::{DType, Device, Tensor};
 
-use super::binary::Binary;
 use super::cast::cast;
 use super::check::check;
-use super::copy::{flatten, join};
+use super::copy::{contiguous, to_host};
 use super::cuda::{Gpu, Grid};
-use super::host::{view, zeros};
-use super::kernel::{Kernel, Movable, movable};
-use super::memory::with_room;
-use super::rows::{Rows, id_tensor, read_at, tensor_ids};
-use super::scan::cumsum;
-use super::sort::Distinct;
+use super::host::{byte_len, view};
+use super::kernel::{Kernel, movable};
+use super::memory::{check_allocation, with_capacity};
 use crate::error::Result;
 
-/// Indices of rows, with what the host knows of them.
-#[derive(Clone)]
-pub(crate) struct Indices {
-    pub list: Tensor,
-    extent: Extent,
+/// Ids as an i64 vector.
+pub(crate) fn id_tensor(ids: &[usize], device: &Device) -> Result<Tensor> {
+    into_id_tensor(ids.to_vec(), device)
 }
 
-#[derive(Clone)]
-struct Extent {
-    /// From the least to just past the greatest. Negative ones wrap, and so are out of any range.
-    span: Range<usize>,
-    /// Whether each is greater than the one before.
-    ascends: bool,
-}
-movable!(Extent {});
-
-impl Indices {
-    /// The elements of an integer tensor. It reads three numbers from the device.
-    pub fn new(tensor: &Tensor) -> Result<Self> {
-        let list = vector(tensor)?;
-        let extent = match list.elem_count() {
-            0 => Extent { span: 0..0, ascends: true },
-            _ => Measure(list.clone()).run(list.device())?,
-        };
-        Ok(Self { list, extent })
-    }
-
-    /// Ids that the host has.
-    pub fn upload(ids: &[usize], device: &Device) -> Result<Self> {
-        let mut indices = Self::new(&id_tensor(ids, &Device::Cpu)?)?;
-        indices.list.move_to(device)?;
-        Ok(indices)
-    }
-
-    pub fn len(&self) -> usize {
-        self.list.elem_count()
-    }
-
-    /// From the least to just past the greatest.
-    pub fn span(&self) -> Range<usize> {
-        self.extent.span.clone()
-    }
-
-    pub fn lie_in(&self, rows: &Range<usize>) -> bool {
-        self.len() == 0 || (rows.start <= self.span().start && self.span().end <= rows.end)
-    }
-
-    /// The first that is not in `0..len`, after its position. Only then are they all read.
-    pub fn first_beyond(&self, len: usize) -> Result<Option<(usize, i64)>> {
-        if self.lie_in(&(0..len)) {
-            return Ok(None);
-        }
-        let stray = tensor_ids(&self.list)?.into_iter().enumerate().find(|&(_, id)| id >= len);
-        Ok(stray.map(|(position, id)| (position, id as i64)))
-    }
-
-    /// As rows of a share that starts at row `first`, in which they lie.
-    pub fn rows_from(&self, first: usize) -> Result<Rows> {
-        let Extent { span, ascends } = &self.extent;
-        Ok(match *ascends && span.len() == self.len() {
-            true => Rows::Range(span.start.saturating_sub(first)..span.end.saturating_sub(first)),
-            false => Rows::List(with_each(&self.list, Binary::Sub, first)?),
-        })
-    }
-
-    /// The distinct ones in ascending order, and the place of each among those.
-    pub fn distinct(&self) -> Result<(Tensor, Rows)> {
-        if self.extent.ascends {
-            return Ok((self.list.clone(), Rows::Range(0..self.len())));
-        }
-        let most = self.span().end as u64 - 1;
-        let [ids, places] = Distinct { ids: self.list.clone(), most }.run(self.list.device())?;
-        Ok((ids, Rows::List(places)))
-    }
+/// The same, in the memory of the list.
+pub(crate) fn into_id_tensor(ids: Vec<usize>, device: &Device) -> Result<Tensor> {
+    let len = ids.len();
+    Ok(Tensor::from_vec(bytemuck::cast_vec::<usize, i64>(ids), len, device)?)
 }
 
-struct Measure(Tensor);
-movable!(Measure { 0 });
-
-impl Kernel for Measure {
-    const NAME: &str = "measure_ids";
-    type Output = Extent;
-
-    fn cpu(self) -> Result<Extent> {
-        let ids = view::<i64>(&self.0)?;
-        let widen =
-            |(low, high), &id| (usize::min(low, id as usize), usize::max(high, id as usize));
-        let (low, high) = ids.iter().fold((usize::MAX, 0), widen);
-        let ascends = ids.is_sorted_by(|&a, &b| (a as usize) < b as usize);
-        Ok(Extent { span: low..high.saturating_add(1), ascends })
-    }
-
-    fn cuda(self, gpu: &Gpu) -> Result<Extent> {
-        let (measures, len) = (gpu.zeros(3, DType::I64)?, self.0.elem_count());
-        gpu.launch("measure_ids", Grid::turns(len), &[&self.0, &measures, &len])?;
-        let found = tensor_ids(&measures)?;
-        let [low, high] = [!found[0], found[1]];
-        Ok(Extent { span: low..high.saturating_add(1), ascends: found[2] == 0 })
-    }
+/// The elements of an integer tensor as ids. Negative ones wrap, and so are out of any range.
+pub(crate) fn tensor_ids(tensor: &Tensor) -> Result<Vec<usize>> {
+    let ids = contiguous(&cast(&to_host(tensor)?, DType::I64)?)?;
+    check_allocation(byte_len(&ids))?;
+    Ok(view::<i64>(&ids)?.iter().map(|&id| id as usize).collect())
 }
-
-check!(Measure, |trial| {
-    for (len, least_step) in [(1, 0.), (131, 1.), (4100, 1.), (4100, 0.), (300, -3.)] {
-        let steps = trial.draw(&[len], DType::I64, |uniform| least_step + 5. * uniform)?;
-        let Extent { span, ascends } = Indices::new(&cumsum(&steps, 0, false)?)?.extent;
-        let found = id_tensor(&[span.start, span.end, ascends.into()], &Device::Cpu)?;
-        trial.exact(format_args!("{len} steps of at least {least_step}"), &found)?;
-    }
-    Ok(())
-});
 
 /// `len` ids from `first`, in steps.
 pub(crate) fn sequence(first: i64, step: i64, len: usize, device: &Device) -> Result<Tensor> {
@@ -145,7 +46,7 @@ impl Kernel for Sequence {
     type Output = Tensor;
 
     fn cpu(self) -> Result<Tensor> {
-        let mut ids = with_room(self.len)?;
+        let mut ids = with_capacity(self.len)?;
         ids.extend((0..self.len as i64).map(|at| self.first + at * self.step));
         Ok(Tensor::from_vec(ids, self.len, &Device::Cpu)?)
     }
@@ -153,7 +54,8 @@ impl Kernel for Sequence {
     fn cuda(self, gpu: &Gpu) -> Result<Tensor> {
         let Self { first, step, len } = self;
         let ids = gpu.uninit(len, DType::I64)?;
-        gpu.launch("id_sequence", Grid::threads(len), &[&ids, &len, &first, &step])?;
+        // SAFETY: the fields of `id_sequence` in `kernels/ids.cu`.
+        unsafe { gpu.launch("id_sequence", Grid::threads(len), &[&ids, &len, &first, &step]) }?;
         Ok(ids)
     }
 }
@@ -164,33 +66,3 @@ check!(Sequence, |trial| {
     }
     Ok(())
 });
-
-/// The elements of an integer tensor, as a contiguous i64 vector.
-pub(crate) fn vector(tensor: &Tensor) -> Result<Tensor> {
-    flatten(&cast(tensor, DType::I64)?)
-}
-
-/// `op` of each id and a number.
-pub(crate) fn with_each(ids: &Tensor, op: Binary, number: usize) -> Result<Tensor> {
-    let is_neutral = match op {
-        Binary::Add | Binary::Sub => number == 0,
-        Binary::Mul | Binary::Div => number == 1,
-        _ => false,
-    };
-    if is_neutral || ids.elem_count() == 0 {
-        return Ok(ids.clone());
-    }
-    op.with_number(ids, number.try_into().unwrap_or(i64::MAX))
-}
-
-/// Where lists of these lengths start when laid end to end, and then their end.
-pub(crate) fn offsets(lens: &Tensor) -> Result<Tensor> {
-    cumsum(&join(&[zeros(1, DType::I64, lens.device())?, vector(lens)?], 0)?, 0, false)
-}
-
-/// [`offsets`], and the last of them, which it reads from the device.
-pub(crate) fn offsets_and_sum(lens: &Tensor) -> Result<(Tensor, usize)> {
-    let offsets = offsets(lens)?;
-    let sum = read_at(&offsets, &[lens.elem_count()])?[0];
-    Ok((offsets, sum))
-}

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use candle_core::{Device, Tensor};
 
 use super::cuda::Gpu;
-use super::host::zeros;
+use super::device::zeros;
 use crate::error::Result;
 
 /// Names the kernels that run on the host whatever the device, with commas between them, or `all`.

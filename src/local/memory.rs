@@ -85,7 +85,7 @@ pub(crate) fn written<T: Number>(
     piece: usize,
     write: &(dyn Fn(usize, &mut Sink<T>) + Sync),
 ) -> Result<Vec<T>> {
-    let mut vector = with_room(len)?;
+    let mut vector = with_capacity(len)?;
     let spare = &mut vector.spare_capacity_mut()[..len];
     let run = |(index, rest)| {
         let mut sink = Sink { rest };
@@ -112,7 +112,7 @@ pub(crate) fn filled<T: Number>(
 }
 
 /// An empty vector with room for so many elements.
-pub(crate) fn with_room<T>(len: usize) -> Result<Vec<T>> {
+pub(crate) fn with_capacity<T>(len: usize) -> Result<Vec<T>> {
     let mut vector = Vec::new();
     if exceeds_the_machine::<T>(len) || vector.try_reserve_exact(len).is_err() {
         return Err(out_of_memory::<T>(len));
@@ -130,9 +130,9 @@ pub(crate) fn zeroed<T: Zeroable>(len: usize) -> Result<Vec<T>> {
 }
 
 /// Tries an allocation that a library is about to make, and whose failure would abort the process.
-pub(crate) fn check_room(bytes: usize) -> Result<()> {
+pub(crate) fn check_allocation(bytes: usize) -> Result<()> {
     if bytes >= LARGE {
-        black_box(with_room::<u8>(bytes)?);
+        black_box(with_capacity::<u8>(bytes)?);
     }
     Ok(())
 }

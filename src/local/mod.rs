@@ -1,5 +1,6 @@
 //! Kernels for one device. They know no ranks, and they mend candle's faults once for all ops.
 
+pub(crate) mod add_rows;
 pub(crate) mod attention;
 pub(crate) mod binary;
 pub(crate) mod cast;
@@ -10,6 +11,7 @@ pub(crate) mod conv;
 pub(crate) mod copy;
 pub(crate) mod cuda;
 pub(crate) mod device;
+pub(crate) mod dims;
 pub(crate) mod dropout;
 pub(crate) mod elementwise;
 pub(crate) mod fft;
@@ -17,6 +19,7 @@ pub(crate) mod fill;
 pub(crate) mod generate;
 pub(crate) mod host;
 pub(crate) mod ids;
+pub(crate) mod indices;
 pub(crate) mod kernel;
 pub(crate) mod matmul;
 pub(crate) mod memory;
@@ -37,7 +40,7 @@ pub(crate) mod sort;
 pub(crate) mod strides;
 pub(crate) mod taps;
 pub(crate) mod unary;
-pub(crate) mod vacant;
+pub(crate) mod uninit;
 
 /// Asserts that two f64 tensors agree to rounding.
 #[cfg(test)]

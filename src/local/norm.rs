@@ -3,13 +3,14 @@
 use candle_core::{DType, Device, Tensor};
 use parking_lot::Mutex;
 
+use super::cast::widen;
 use super::check::{FLOATS, check};
 use super::copy::{Pitched, contiguous};
 use super::cuda::{Gpu, Grid, THREADS, Team, fields, typed};
 use super::host::view;
 use super::kernel::{Kernel, movable};
 use super::memory::Sink;
-use super::number::{accumulator, widen};
+use super::number::accumulator;
 use super::real::{Real, vectorized, with_real};
 use super::reduce::reduce_to;
 use super::rowwise::{SHAPES, by_rows, height, piece, sum, width};
@@ -144,11 +145,24 @@ impl Kernel for Forward {
             (&self, Team::for_width(width(&self.x)));
         let residual = residual.as_ref().map(Pitched::rows).transpose()?.unwrap_or_default();
         let y = gpu.uninit(x.shape(), x.dtype())?;
-        gpu.launch(
-            &typed("norm_rows", x.dtype()),
-            team.grid(height(x)),
-            &[&team, &Pitched::rows(x)?, weight, &height(x), &width(x), norm, bias, &residual, &y],
-        )?;
+        // SAFETY: the fields of `norm_rows` in `kernels/norm.cu`.
+        unsafe {
+            gpu.launch(
+                &typed("norm_rows", x.dtype()),
+                team.grid(height(x)),
+                &[
+                    &team,
+                    &Pitched::rows(x)?,
+                    weight,
+                    &height(x),
+                    &width(x),
+                    norm,
+                    bias,
+                    &residual,
+                    &y,
+                ],
+            )
+        }?;
         Ok(y)
     }
 }
@@ -203,11 +217,14 @@ impl Kernel for Backward {
         let of_x = gpu.uninit(x.shape(), x.dtype())?;
         let terms = gpu.uninit((rows.div_ceil(band), 2, width(x)), accumulator(x.dtype()))?;
         let (input, gradient) = (Pitched::rows(x)?, Pitched::rows(gradient)?);
-        gpu.launch(
-            &typed("norm_rows_backward", x.dtype()),
-            Grid::blocks(rows.div_ceil(band)),
-            &[&team, &input, weight, &rows, &width(x), norm, &gradient, &of_x, &terms, &band],
-        )?;
+        // SAFETY: the fields of `norm_rows_backward` in `kernels/norm.cu`.
+        unsafe {
+            gpu.launch(
+                &typed("norm_rows_backward", x.dtype()),
+                Grid::blocks(rows.div_ceil(band)),
+                &[&team, &input, weight, &rows, &width(x), norm, &gradient, &of_x, &terms, &band],
+            )
+        }?;
         self.gradients(of_x, &terms)
     }
 }

@@ -2,11 +2,10 @@
 
 use std::ops::{Add, Div, Mul, Sub};
 
-use candle_core::{DType, Tensor, WithDType};
+use candle_core::{DType, WithDType};
 use half::{bf16, f16};
 
-use super::cast::cast;
-use crate::error::{Error, Result};
+use crate::error::Error;
 
 /// More terms than this, one after another, would lose digits in f32, and so are summed in f64. As in
 /// `kernels/number.cuh`.
@@ -63,11 +62,6 @@ numbers!(bf16, f16, f32, f64: [NEG_INFINITY, INFINITY] { plus: add, minus: sub, 
 /// The dtype in which values of `dtype` are summed: f32 for narrower floats.
 pub(crate) fn accumulator(dtype: DType) -> DType {
     if dtype.is_float() && dtype.size_in_bytes() < 4 { DType::F32 } else { dtype }
-}
-
-/// A tensor in the dtype in which it is summed.
-pub(crate) fn widen(tensor: &Tensor) -> Result<Tensor> {
-    cast(tensor, accumulator(tensor.dtype()))
 }
 
 pub(crate) fn no_arithmetic(dtype: DType) -> Error {

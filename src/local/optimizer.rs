@@ -3,7 +3,7 @@
 use candle_core::{DType, Device, Tensor, WithDType};
 use rayon::prelude::*;
 
-use super::cast::cast;
+use super::cast::{cast, widen};
 use super::check::{FLOATS, Trial, check};
 use super::copy::contiguous;
 use super::cuda::{Batch, Gpu, Grid, typed};
@@ -11,7 +11,7 @@ use super::elementwise::map;
 use super::host::view;
 use super::kernel::{Kernel, movable};
 use super::memory::{GRAIN, Sink};
-use super::number::{accumulator, widen};
+use super::number::accumulator;
 use super::real::{Real, fold_lanes, vectorized, with_real};
 use super::reduce::reduce;
 use super::unary::Unary;
@@ -99,11 +99,14 @@ impl Kernel for Update {
             Direction::Momentum(decay) => ([decay, 0.], 0.),
             Direction::Adam { betas, eps } => (betas, eps),
         };
-        batch.launch(
-            gpu,
-            &typed("update", dtype),
-            &[&count, &decays[0], &decays[1], &eps, &self.kept],
-        )?;
+        // SAFETY: the fields of `update` in `kernels/exact/optimizer.cu`.
+        unsafe {
+            batch.launch(
+                gpu,
+                &typed("update", dtype),
+                &[&count, &decays[0], &decays[1], &eps, &self.kept],
+            )
+        }?;
         Ok(results)
     }
 }
@@ -208,7 +211,8 @@ impl Kernel for Scale {
             batch.add(Grid::packets(1, len), &[x, &y, &len])?;
             results.push(y);
         }
-        batch.launch(gpu, &typed("scale", self.tensors[0].dtype()), &[&self.factor])?;
+        // SAFETY: the fields of `scale` in `kernels/exact/optimizer.cu`.
+        unsafe { batch.launch(gpu, &typed("scale", self.tensors[0].dtype()), &[&self.factor]) }?;
         Ok(results)
     }
 }
@@ -256,7 +260,8 @@ impl Kernel for SumOfSquares {
             count += runs;
         }
         let terms = gpu.uninit(count, DType::F64)?;
-        batch.launch(gpu, &typed("sum_squares", self.0[0].dtype()), &[&terms, &GRAIN])?;
+        // SAFETY: the fields of `sum_squares` in `kernels/exact/optimizer.cu`.
+        unsafe { batch.launch(gpu, &typed("sum_squares", self.0[0].dtype()), &[&terms, &GRAIN]) }?;
         Ok(terms)
     }
 }

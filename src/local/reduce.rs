@@ -2,17 +2,17 @@
 
 use candle_core::{DType, Device, Tensor};
 
-use super::cast::cast;
+use super::cast::{cast, widen};
 use super::check::{check, numbers};
 use super::copy::contiguous;
 use super::cuda::{Gpu, Grid, THREADS, typed};
+use super::dims::{row_width, with_len};
 use super::fill::{identity, neutral};
-use super::host::{view, with_number};
+use super::host::{view, with_accumulator};
 use super::kernel::{Kernel, movable};
 use super::memory::{GRAIN, filled};
-use super::number::{Number, accumulator, no_arithmetic, widen};
+use super::number::{Number, accumulator, no_arithmetic};
 use super::real::fold_lanes;
-use super::rows::{row_width, with_len};
 use super::unary::Unary;
 use crate::error::Result;
 use crate::sharding::ReduceOp;
@@ -73,7 +73,7 @@ impl Kernel for Reduce<'_> {
 
     fn cpu(self) -> Result<Tensor> {
         let x = widen(&self.x)?;
-        let total = with_number!(x.dtype(), T => on_host::<T>(&x, self.run, self.op)?,
+        let total = with_accumulator!(x.dtype(), T => on_host::<T>(&x, self.run, self.op)?,
             else return Err(no_arithmetic(x.dtype())));
         cast(&divided(total, self.divisor)?, self.dtype)
     }
@@ -95,11 +95,14 @@ impl Kernel for Reduce<'_> {
                 _ => (accumulator(self.dtype), 1.),
             };
             let output = gpu.uninit((slabs, chunks, width), dtype)?;
-            gpu.launch(
-                &typed(&typed("reduce", x.dtype()), dtype),
-                Grid::threads(slabs * chunks * width.next_multiple_of(tile) * team),
-                &[&x, &output, &slabs, &len, &width, &chunks, &tile, &team, &op, &divisor],
-            )?;
+            // SAFETY: the fields of `reduce` in `kernels/reduce.cu`.
+            unsafe {
+                gpu.launch(
+                    &typed(&typed("reduce", x.dtype()), dtype),
+                    Grid::threads(slabs * chunks * width.next_multiple_of(tile) * team),
+                    &[&x, &output, &slabs, &len, &width, &chunks, &tile, &team, &op, &divisor],
+                )
+            }?;
             if chunks == 1 {
                 return Ok(output.reshape(shape)?);
             }

@@ -2,11 +2,10 @@
 
 use candle_core::{Device, Tensor};
 
-use super::cast::cast;
+use super::cast::{cast, widen};
 use super::copy::contiguous;
 use super::host::view;
 use super::memory::{GRAIN, Sink, written};
-use super::number::widen;
 use super::real::{Real, fold_lanes};
 use crate::error::Result;
 

@@ -2,15 +2,15 @@
 
 use candle_core::{DType, Device, Tensor};
 
-use super::cast::cast;
+use super::cast::{cast, widen};
 use super::check::{INTEGERS, check};
 use super::copy::contiguous;
 use super::cuda::{Gpu, Grid, THREADS, typed};
-use super::host::{view, with_number};
+use super::dims::{row_width, with_len};
+use super::host::{view, with_accumulator};
 use super::kernel::{Kernel, movable};
 use super::memory::{GRAIN, filled};
-use super::number::{Number, no_arithmetic, widen};
-use super::rows::{row_width, with_len};
+use super::number::{Number, no_arithmetic};
 use crate::error::Result;
 
 /// The elements of a GPU's thread, as in `kernels/scan.cu`.
@@ -37,7 +37,7 @@ impl Kernel for Cumsum {
 
     fn cpu(self) -> Result<Tensor> {
         let Self { x, dim, reverse } = self;
-        with_number!(x.dtype(), T => scan::<T>(&x, dim, reverse), else Err(no_arithmetic(x.dtype())))
+        with_accumulator!(x.dtype(), T => scan::<T>(&x, dim, reverse), else Err(no_arithmetic(x.dtype())))
     }
 
     /// Long lines are cut into chunks, whose totals are scanned first.
@@ -51,11 +51,17 @@ impl Kernel for Cumsum {
         let chunks = len.div_ceil(along * RUN);
         let grid = Grid::blocks(lines.div_ceil(THREADS / along) * chunks);
         let launch = |totals: Option<&Tensor>, carries: Option<&Tensor>, sums: Option<&Tensor>| {
-            gpu.launch(
-                &typed("scan_chunks", x.dtype()),
-                grid,
-                &[&x, &totals, &carries, &sums, &lines, &len, &width, &along, &chunks, &reverse],
-            )
+            // SAFETY: the fields of `scan_chunks` in `kernels/scan.cu`.
+            unsafe {
+                gpu.launch(
+                    &typed("scan_chunks", x.dtype()),
+                    grid,
+                    &[
+                        &x, &totals, &carries, &sums, &lines, &len, &width, &along, &chunks,
+                        &reverse,
+                    ],
+                )
+            }
         };
         let mut carries = None;
         if chunks > 1 {

@@ -60,11 +60,14 @@ impl Kernel for Forward {
     fn cuda(self, gpu: &Gpu) -> Result<Tensor> {
         let (Self { x, log }, team) = (&self, Team::for_width(width(&self.x)));
         let y = gpu.uninit(x.shape(), x.dtype())?;
-        gpu.launch(
-            &typed("softmax_rows", x.dtype()),
-            team.grid(height(x)),
-            &[&team, &Pitched::rows(x)?, &y, &height(x), &width(x), log],
-        )?;
+        // SAFETY: the fields of `softmax_rows` in `kernels/softmax.cu`.
+        unsafe {
+            gpu.launch(
+                &typed("softmax_rows", x.dtype()),
+                team.grid(height(x)),
+                &[&team, &Pitched::rows(x)?, &y, &height(x), &width(x), log],
+            )
+        }?;
         Ok(y)
     }
 }
@@ -118,19 +121,22 @@ impl Kernel for Backward {
     fn cuda(self, gpu: &Gpu) -> Result<Tensor> {
         let (Self { gradient, y, log }, team) = (&self, Team::for_width(width(&self.y)));
         let output = gpu.uninit(y.shape(), y.dtype())?;
-        gpu.launch(
-            &typed("softmax_rows_backward", y.dtype()),
-            team.grid(height(y)),
-            &[
-                &team,
-                &Pitched::rows(gradient)?,
-                &Pitched::rows(y)?,
-                &output,
-                &height(y),
-                &width(y),
-                log,
-            ],
-        )?;
+        // SAFETY: the fields of `softmax_rows_backward` in `kernels/softmax.cu`.
+        unsafe {
+            gpu.launch(
+                &typed("softmax_rows_backward", y.dtype()),
+                team.grid(height(y)),
+                &[
+                    &team,
+                    &Pitched::rows(gradient)?,
+                    &Pitched::rows(y)?,
+                    &output,
+                    &height(y),
+                    &width(y),
+                    log,
+                ],
+            )
+        }?;
         Ok(output)
     }
 }

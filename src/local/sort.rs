@@ -9,9 +9,10 @@ use super::check::check;
 use super::copy::contiguous;
 use super::cuda::{Gpu, Grid, THREADS};
 use super::host::view;
+use super::ids::{id_tensor, into_id_tensor, tensor_ids};
 use super::kernel::{Kernel, movable};
 use super::memory::{prefer_huge_pages, zeroed};
-use super::rows::{Rows, id_tensor, into_id_tensor, read_at, tensor_ids};
+use super::rows::{Rows, read_at};
 use super::scan::cumsum;
 use crate::error::Result;
 
@@ -54,15 +55,21 @@ impl Kernel for Sort {
         let passes = (self.most.max(1).ilog2() / DIGIT_BITS + 1) as usize;
         let (tiles, counts) = (len.div_ceil(TILE), passes << DIGIT_BITS);
         let totals = gpu.zeros(counts + passes + (tiles << DIGIT_BITS), DType::I64)?;
-        let dealt = totals.narrow(0, counts, passes)?;
+        let claimed = totals.narrow(0, counts, passes)?;
         let notices = totals.narrow(0, counts + passes, tiles << DIGIT_BITS)?;
-        gpu.launch("count_digits", Grid::turns(len), &[&self.keys, &totals, &len, &passes])?;
+        // SAFETY: the fields of `count_digits` in `kernels/sort.cu`.
+        unsafe {
+            gpu.launch("count_digits", Grid::turns(len), &[&self.keys, &totals, &len, &passes])
+        }?;
         let launch = |pass: usize, keys: &Tensor, positions: Option<&Tensor>, to: &[Tensor; 2]| {
-            gpu.launch(
-                "sort_by_digit",
-                Grid::blocks(tiles),
-                &[keys, &positions, &to[0], &to[1], &totals, &dealt, &notices, &len, &pass],
-            )
+            // SAFETY: the fields of `sort_by_digit` in `kernels/sort.cu`.
+            unsafe {
+                gpu.launch(
+                    "sort_by_digit",
+                    Grid::blocks(tiles),
+                    &[keys, &positions, &to[0], &to[1], &totals, &claimed, &notices, &len, &pass],
+                )
+            }
         };
         launch(0, &self.keys, None, &sorted)?;
         if passes > 1 {
@@ -185,7 +192,10 @@ impl Kernel for Locate {
 /// Locates `ids`, or else `0..count`.
 fn places(gpu: &Gpu, sorted: &Tensor, ids: Option<&Tensor>, count: usize) -> Result<Tensor> {
     let (places, len) = (gpu.uninit(count, DType::I64)?, sorted.elem_count());
-    gpu.launch("locate_ids", Grid::threads(count), &[sorted, &ids, &places, &len, &count])?;
+    // SAFETY: the fields of `locate_ids` in `kernels/ids.cu`.
+    unsafe {
+        gpu.launch("locate_ids", Grid::threads(count), &[sorted, &ids, &places, &len, &count])
+    }?;
     Ok(places)
 }
 
@@ -217,14 +227,18 @@ impl Kernel for Distinct {
     fn cuda(self, gpu: &Gpu) -> Result<[Tensor; 2]> {
         let ([sorted, positions], len) = (sort(&self.ids, self.most)?, self.ids.elem_count());
         let steps = gpu.uninit(len, DType::I64)?;
-        gpu.launch("mark_steps", Grid::threads(len), &[&sorted, &steps, &len])?;
+        // SAFETY: the fields of `mark_steps` in `kernels/ids.cu`.
+        unsafe { gpu.launch("mark_steps", Grid::threads(len), &[&sorted, &steps, &len]) }?;
         let numbers = cumsum(&steps, 0, false)?;
         let (ids, places) = (gpu.uninit(read_at(&numbers, &[len - 1])?[0] + 1, DType::I64)?, steps);
-        gpu.launch(
-            "collect_distinct",
-            Grid::threads(len),
-            &[&sorted, &positions, &numbers, &ids, &places, &len],
-        )?;
+        // SAFETY: the fields of `collect_distinct` in `kernels/ids.cu`.
+        unsafe {
+            gpu.launch(
+                "collect_distinct",
+                Grid::threads(len),
+                &[&sorted, &positions, &numbers, &ids, &places, &len],
+            )
+        }?;
         Ok([ids, places])
     }
 }

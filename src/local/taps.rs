@@ -3,18 +3,21 @@
 use candle_core::op::CmpOp;
 use candle_core::{DType, Device, Tensor};
 
+use super::add_rows::add_rows;
 use super::binary::{Binary, compare, select};
-use super::cast::cast;
+use super::cast::{cast, widen};
 use super::check::check;
 use super::copy::{contiguous, join};
 use super::cuda::Gpu;
+use super::device::zeros;
+use super::dims::with_len;
 use super::fill::repeated;
-use super::host::{view, with_number, zeros};
+use super::host::{view, with_accumulator};
 use super::kernel::{Kernel, movable};
-use super::memory::{GRAIN, filled, out_of_memory, with_room};
-use super::number::{LONG_SUM, Number, accumulator, no_arithmetic, widen};
+use super::memory::{GRAIN, filled, out_of_memory, with_capacity};
+use super::number::{LONG_SUM, Number, accumulator, no_arithmetic};
 use super::real::with_real;
-use super::rows::{Rows, add_rows, with_len};
+use super::rows::Rows;
 use super::unary::Unary;
 use crate::error::Result;
 
@@ -51,7 +54,8 @@ impl Taps {
         results: impl Iterator<Item = impl Iterator<Item = (usize, f64)>>,
     ) -> Result<Self> {
         let len = results.size_hint().0;
-        let (mut starts, mut runs) = (with_room(len.saturating_add(1))?, with_room::<Run>(len)?);
+        let (mut starts, mut runs) =
+            (with_capacity(len.saturating_add(1))?, with_capacity::<Run>(len)?);
         starts.push(0);
         for result in results {
             let first = runs.len();
@@ -70,7 +74,7 @@ impl Taps {
         Self { divisor, ..self }
     }
 
-    fn len(&self) -> usize {
+    pub fn len(&self) -> usize {
         self.starts.len() - 1
     }
 
@@ -95,7 +99,7 @@ impl Taps {
     pub fn transposed(&self) -> Result<Self> {
         // Calls `close` with each run of the transpose and its row, in order for each row.
         let each_run = |close: &mut dyn FnMut(usize, Run)| {
-            let mut open = with_room(self.sources)?;
+            let mut open = with_capacity(self.sources)?;
             open.resize(self.sources, Run::default());
             for result in 0..self.len() {
                 for (row, weight) in self.of(result) {
@@ -265,7 +269,7 @@ impl Kernel for Fold<'_> {
     type Output = Tensor;
 
     fn cpu(self) -> Result<Tensor> {
-        with_number!(self.x.dtype(), T => match self.op {
+        with_accumulator!(self.x.dtype(), T => match self.op {
             Binary::Add => self.taps.on_host(&self.x, self.dim, T::plus),
             _ => self.taps.on_host(&self.x, self.dim, T::greater),
         }, else Err(no_arithmetic(self.x.dtype())))

@@ -5,14 +5,14 @@ use std::mem::discriminant;
 
 use candle_core::Tensor;
 
-use super::cast::cast;
+use super::cast::{cast, widen};
 use super::check::{FLOATS, check, numbers};
 use super::cuda::{Gpu, fields, typed};
 use super::elementwise::map;
-use super::host::with_number;
+use super::host::with_accumulator;
 use super::kernel::{Kernel, movable};
 use super::memory::Sink;
-use super::number::{Number, no_arithmetic, widen};
+use super::number::{Number, no_arithmetic};
 use super::real::{Real, vectorized, with_real};
 use crate::error::Result;
 
@@ -239,7 +239,7 @@ impl Kernel for Values {
     fn cpu(self) -> Result<Tensor> {
         let (Self { function, x }, dtype) = (&self, self.x.dtype());
         if dtype.is_int() {
-            return with_number!(dtype, T => map::<T, T, 1>([x], &|[x], y| function.on_integers(x, y)),
+            return with_accumulator!(dtype, T => map::<T, T, 1>([x], &|[x], y| function.on_integers(x, y)),
                 else Err(no_arithmetic(dtype)));
         }
         let y = with_real!(dtype, T => map::<T, T, 1>([&widen(x)?], &|[x], y| vectorized!(function.values(x, y)))?);
@@ -247,7 +247,10 @@ impl Kernel for Values {
     }
 
     fn cuda(self, gpu: &Gpu) -> Result<Tensor> {
-        gpu.map(&typed("unary", self.x.dtype()), &[&self.function], [&self.x], self.x.dtype())
+        // SAFETY: the fields of `unary` in `kernels/unary.cu`.
+        unsafe {
+            gpu.map(&typed("unary", self.x.dtype()), &[&self.function], [&self.x], self.x.dtype())
+        }
     }
 }
 
@@ -282,7 +285,15 @@ impl Kernel for Gradients {
 
     fn cuda(self, gpu: &Gpu) -> Result<Tensor> {
         let dtype = self.inputs[0].dtype();
-        gpu.map(&typed("unary_backward", dtype), &[&self.function], self.inputs.each_ref(), dtype)
+        // SAFETY: the fields of `unary_backward` in `kernels/unary.cu`.
+        unsafe {
+            gpu.map(
+                &typed("unary_backward", dtype),
+                &[&self.function],
+                self.inputs.each_ref(),
+                dtype,
+            )
+        }
     }
 }
 

@@ -40,7 +40,7 @@ pub fn clip_grad_norm_across(
         // The first rank of a stage speaks for it.
         let mine = squares.iter().filter(|sum| sum.mesh().ranks()[0] == mesh.world().rank());
         let mine = mine.map(ShardTensor::to_scalar::<f64>).sum::<Result<f64>>()?;
-        let all = mesh.comm()?.share(OP, &(mine, squares.iter().all(is_within)))?;
+        let all = mesh.comm()?.all_gather_object(OP, &(mine, squares.iter().all(is_within)))?;
         ensure!(all.iter().all(|rank| rank.1), OP, "a parameter has ranks outside {mesh:?}");
         Ok(all.iter().map(|rank| rank.0).sum())
     })

@@ -4,7 +4,8 @@ use super::module::Module;
 use super::param::Param;
 use super::weights::{Init, Weights};
 use crate::error::{Result, ensure};
-use crate::ops::{self, grid::Boundary};
+use crate::ops;
+use crate::rules::boundary::Boundary;
 use crate::tensor::ShardTensor;
 
 /// The settings of a [`Conv`]. They start as PyTorch's do, and hold for every spatial dim.

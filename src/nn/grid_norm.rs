@@ -7,8 +7,8 @@ use super::module::Module;
 use super::param::Param;
 use super::weights::{Init, Weights};
 use crate::error::{Result, ensure};
+use crate::local::dims::with_len;
 use crate::local::number::accumulator;
-use crate::local::rows::with_len;
 use crate::tensor::{ShardTensor, tape};
 
 /// [`ShardTensor::group_norm`] with a `weight` and a `bias`. With as many groups as channels, it is

@@ -6,17 +6,15 @@
 
 use std::ops::Range;
 
-use candle_core::Tensor;
+use candle_core::{DType, Shape, Tensor};
 
-use super::checks::check_floats;
 use crate::comm::Communicator;
-use crate::dispatch::{Backward, Handler, Op, Outputs, call};
+use crate::dispatch::{Backward, Handler, Op, Outputs, call, check_floats};
 use crate::error::{Result, ensure};
 use crate::local::attention::{self, Running, Upstream};
 use crate::local::binary::Binary;
-use crate::local::cast::cast;
+use crate::local::cast::{cast, widen};
 use crate::local::copy::{contiguous, join, reshape};
-use crate::local::number::widen;
 use crate::local::reduce::reduce;
 use crate::local::rows::Rows;
 use crate::register;
@@ -39,13 +37,13 @@ pub struct Attention {
 }
 
 /// The tokens that each rank of the ring works on.
-struct Deal {
+struct Assignment {
     runs: Vec<Vec<Range<usize>>>,
     /// From the shares to those, if they differ.
     route: Option<Route>,
 }
 
-impl Deal {
+impl Assignment {
     fn new(spec: &Spec, ring: Option<&Communicator>, mirrored: bool) -> Result<Self> {
         let len = spec.dims()[TOKENS];
         let split =
@@ -80,8 +78,8 @@ struct Plan<'a> {
     inputs: [ShardTensor; 3],
     result: Spec,
     ring: Option<Communicator>,
-    queries: Deal,
-    keys: Deal,
+    queries: Assignment,
+    keys: Assignment,
 }
 
 impl<'a> Plan<'a> {
@@ -92,8 +90,8 @@ impl<'a> Plan<'a> {
         let (mesh, shape) = (q.mesh(), [&q.dims()[..3], &v.dims()[3..]].concat());
         let axis = of_queries.axis_of(TOKENS).filter(|&axis| mesh.shape()[axis] > 1);
         let ring = axis.map(|axis| mesh.axis_comm(axis).cloned()).transpose()?;
-        let deal = |input: usize| Deal::new(inputs[input].spec(), ring.as_ref(), op.causal);
-        let (queries, keys) = (deal(0)?, deal(1)?);
+        let assign = |input: usize| Assignment::new(inputs[input].spec(), ring.as_ref(), op.causal);
+        let (queries, keys) = (assign(0)?, assign(1)?);
         let result = Spec::new(shape, q.dtype(), mesh, of_queries)?;
         Ok(Self { op, inputs, result, ring, queries, keys })
     }
@@ -202,9 +200,9 @@ impl<'a> Plan<'a> {
                 Ok(())
             })?;
             let of_block = coming.map_or(Ok(of_block), |coming| coming.wait())?;
-            let deals = [&self.queries, &self.keys, &self.keys];
+            let assignments = [&self.queries, &self.keys, &self.keys];
             for (input, rows) in of_queries.into_iter().chain(of_block).enumerate() {
-                gradients[input].push(deals[input].give_back(rows)?);
+                gradients[input].push(assignments[input].give_back(rows)?);
             }
         }
         gradients
@@ -277,6 +275,13 @@ impl Op for Attention {
         );
         ensure!(self.scale.is_finite(), Self::NAME, "the scale cannot be {}", self.scale);
         Ok(())
+    }
+
+    fn outputs(&self, inputs: &[&Spec]) -> Option<Vec<(Shape, DType)>> {
+        Some(vec![(
+            Shape::from(&inputs[0].dims()[..3]).extend(&inputs[2].dims()[3..]),
+            inputs[0].dtype(),
+        )])
     }
 
     fn gradient(&self, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {

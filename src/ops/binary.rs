@@ -1,13 +1,13 @@
 //! Arithmetic between two tensors, which broadcast.
 
-use super::checks::{check_floats, check_numbers};
+use candle_core::{DType, Shape};
+
 use super::operand::{Beside, Operand};
-use super::pointwise::pointwise;
-use super::rules::Linearity;
-use crate::dispatch::{Backward, Handler, Keep, Op, call};
+use crate::dispatch::{Backward, Handler, Keep, Op, call, check_floats, check_numbers};
 use crate::error::Result;
 use crate::local::binary::Binary;
 use crate::register;
+use crate::rules::{Linearity, broadcast, pointwise};
 use crate::tensor::{ShardTensor, Spec};
 
 macro_rules! binary_ops {
@@ -27,6 +27,10 @@ macro_rules! binary_ops {
                 check_numbers(Self::NAME, inputs, 2)
             }
 
+            fn outputs(&self, inputs: &[&Spec]) -> Option<Vec<(Shape, DType)>> {
+                broadcast(inputs, inputs[0].dtype())
+            }
+
             fn gradient(&self, $backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {
                 let $g = $backward.grad()?;
                 $backward.each(|$side| $gradient.sum_to($backward.spec($side)?.dims()))
@@ -39,7 +43,7 @@ macro_rules! binary_ops {
 
         register!(Handler::<$Op>::new("pointwise", |_, inputs| {
             let (a, b) = (inputs[0], inputs[1]);
-            Ok(pointwise($Op::NAME, [a, b], a.dtype(), $linearity, &|[a, b]| Binary::$Op.apply(a, b))?.into())
+            Ok(pointwise($Op::NAME, [a, b], a.dtype(), $linearity, |[a, b]| Binary::$Op.apply(a, b))?.into())
         }));
 
         impl ShardTensor {
@@ -90,13 +94,18 @@ fn winners_gradient(g: &ShardTensor, backward: &Backward, side: usize) -> Result
 
 /// The first input to the power of the second.
 #[derive(Debug)]
-struct Pow;
+#[non_exhaustive]
+pub struct Pow;
 
 impl Op for Pow {
-    const NAME: &str = "fused_pow";
+    const NAME: &str = "pow";
 
     fn check(&self, inputs: &[&Spec]) -> Result<()> {
         check_floats("pow", inputs, 2)
+    }
+
+    fn outputs(&self, inputs: &[&Spec]) -> Option<Vec<(Shape, DType)>> {
+        broadcast(inputs, inputs[0].dtype())
     }
 
     /// The masks are for `0⁰`, and for the logarithm of zero.
@@ -120,7 +129,7 @@ impl Op for Pow {
 
 register!(Handler::<Pow>::new("pointwise", |_, inputs| {
     let (a, b) = (inputs[0], inputs[1]);
-    Ok(pointwise(Pow::NAME, [a, b], a.dtype(), Linearity::None, &|[a, b]| Binary::Pow.apply(a, b))?
+    Ok(pointwise(Pow::NAME, [a, b], a.dtype(), Linearity::None, |[a, b]| Binary::Pow.apply(a, b))?
         .into())
 }));
 

@@ -2,17 +2,15 @@
 
 use std::fmt;
 
-use candle_core::DType;
 use candle_core::op::CmpOp;
+use candle_core::{DType, Shape};
 
-use super::checks::{check_count, check_numbers};
 use super::operand::{Beside, Operand};
-use super::pointwise::pointwise;
-use super::rules::Linearity;
-use crate::dispatch::{Backward, Handler, Keep, Op, call};
+use crate::dispatch::{Backward, Handler, Keep, Op, call, check_count, check_numbers};
 use crate::error::{Result, ensure};
 use crate::local::binary::{compare, select};
 use crate::register;
+use crate::rules::{Linearity, broadcast, pointwise};
 use crate::tensor::{ShardTensor, Spec};
 
 /// Compares two tensors that broadcast, and gives 1 or 0 as u8.
@@ -34,10 +32,14 @@ impl Op for Cmp {
     fn check(&self, inputs: &[&Spec]) -> Result<()> {
         check_numbers(Self::NAME, inputs, 2)
     }
+
+    fn outputs(&self, inputs: &[&Spec]) -> Option<Vec<(Shape, DType)>> {
+        broadcast(inputs, DType::U8)
+    }
 }
 
 register!(Handler::<Cmp>::new("pointwise", |cmp, inputs| {
-    Ok(pointwise(Cmp::NAME, [inputs[0], inputs[1]], DType::U8, Linearity::None, &|[a, b]| {
+    Ok(pointwise(Cmp::NAME, [inputs[0], inputs[1]], DType::U8, Linearity::None, |[a, b]| {
         compare(a, b, cmp.op)
     })?
     .into())
@@ -82,6 +84,10 @@ impl Op for WhereCond {
         check_numbers(Self::NAME, &inputs[1..], 2)
     }
 
+    fn outputs(&self, inputs: &[&Spec]) -> Option<Vec<(Shape, DType)>> {
+        broadcast(inputs, inputs[1].dtype())
+    }
+
     fn gradient(&self, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {
         let (g, condition) = (backward.grad()?, backward.input(0)?);
         let zero = 0f64.beside(Self::NAME, &g)?;
@@ -98,7 +104,7 @@ impl Op for WhereCond {
 
 register!(Handler::<WhereCond>::new("pointwise", |_, inputs| {
     let inputs = [inputs[0], inputs[1], inputs[2]];
-    Ok(pointwise(WhereCond::NAME, inputs, inputs[1].dtype(), Linearity::None, &|[mask, a, b]| {
+    Ok(pointwise(WhereCond::NAME, inputs, inputs[1].dtype(), Linearity::None, |[mask, a, b]| {
         select(mask, a, b)
     })?
     .into())

@@ -1,19 +1,19 @@
 //! Running sums.
 
 use candle_core::shape::Dim;
-use candle_core::{Shape, Tensor};
+use candle_core::{DType, Shape, Tensor};
 
-use super::checks::check_numbers;
 use crate::comm::Communicator;
-use crate::dispatch::{Backward, Handler, Keep, Op, Outputs, call};
+use crate::dispatch::{Backward, Handler, Keep, Op, Outputs, call, check_numbers};
 use crate::error::Result;
 use crate::local::binary::Binary;
+use crate::local::cast::widen;
 use crate::local::copy::{flatten, join, pad, reshape};
-use crate::local::number::widen;
 use crate::local::reduce::reduce;
 use crate::local::rows::{Rows, cut};
 use crate::local::scan::cumsum;
 use crate::register;
+use crate::rules::like;
 use crate::sharding::{ReduceOp, Split};
 use crate::tensor::{ShardTensor, Spec};
 
@@ -32,6 +32,10 @@ impl Op for Cumsum {
 
     fn check(&self, inputs: &[&Spec]) -> Result<()> {
         check_numbers(Self::NAME, inputs, 1)
+    }
+
+    fn outputs(&self, inputs: &[&Spec]) -> Option<Vec<(Shape, DType)>> {
+        like(inputs[0])
     }
 
     fn gradient(&self, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {

@@ -1,23 +1,28 @@
 //! Dropout, whose choices follow from each element's global position.
 
+use candle_core::{DType, Shape};
+
 use super::binary::Mul;
-use super::checks::check_floats;
-use crate::dispatch::{Backward, Handler, Keep, Op, Outputs, call, is_overridden};
+use crate::dispatch::{Backward, Handler, Keep, Op, Outputs, call, check_floats, is_overridden};
 use crate::error::{Result, ensure};
 use crate::local::dropout::dropout;
 use crate::local::fill::full;
 use crate::local::generate::Stream;
 use crate::register;
+use crate::rules::like;
 use crate::tensor::{ShardTensor, Spec};
 
+/// Zeroes elements at random, and scales the others. It is its own gradient.
 #[derive(Clone, Copy, Debug)]
-struct Dropout {
+#[non_exhaustive]
+pub struct Dropout {
     stream: Stream,
-    p: f64,
+    /// The probability of a zero.
+    pub p: f64,
 }
 
 impl Op for Dropout {
-    const NAME: &str = "fused_dropout";
+    const NAME: &str = "dropout";
 
     fn check(&self, inputs: &[&Spec]) -> Result<()> {
         let p = self.p;
@@ -27,6 +32,10 @@ impl Op for Dropout {
             "the probability must be from 0 to below 1, but is {p}"
         );
         check_floats("dropout", inputs, 1)
+    }
+
+    fn outputs(&self, inputs: &[&Spec]) -> Option<Vec<(Shape, DType)>> {
+        like(inputs[0])
     }
 
     fn gradient(&self, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {

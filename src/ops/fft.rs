@@ -4,27 +4,39 @@
 //! Along a sharded dim, an all-to-all gives each rank some whole lines, and a second brings the
 //! results back. So a transform keeps its input's placements.
 
-use candle_core::{Shape, Tensor};
+use candle_core::{DType, Shape, Tensor};
 
-use super::checks::check_floats;
 use crate::comm::Communicator;
-use crate::dispatch::{Backward, Handler, Keep, Op, Outputs, call};
+use crate::dispatch::{Backward, Handler, Keep, Op, Outputs, call, check_floats};
 use crate::error::{Result, ensure};
 use crate::local::copy::{join, reshape};
+use crate::local::dims::with_len;
 use crate::local::fft::Transform;
-use crate::local::rows::{Rows, with_len};
+use crate::local::rows::Rows;
 use crate::register;
 use crate::sharding::{Along, Split};
 use crate::tensor::{ShardTensor, Spec};
 
 /// A Fourier transform along one dim, between a signal and some or all of its frequencies.
 #[derive(Debug)]
-struct Fft {
-    dim: usize,
+#[non_exhaustive]
+pub struct Fft {
+    /// The dim.
+    pub dim: usize,
     transform: Transform,
 }
 
 impl Fft {
+    /// Whether it goes from the frequencies to the signal.
+    pub fn is_inverse(&self) -> bool {
+        self.transform.inverse
+    }
+
+    /// Whether the signal is real.
+    pub fn is_real(&self) -> bool {
+        self.transform.real
+    }
+
     /// The dims of an input, without that of the pairs.
     fn grid<'a>(&self, dims: &'a [usize]) -> &'a [usize] {
         let real = self.transform.real && !self.transform.inverse;
@@ -90,6 +102,13 @@ impl Op for Fft {
         Spec::new(result, inputs[0].dtype(), mesh, mesh.replicated()).map(drop)
     }
 
+    fn outputs(&self, inputs: &[&Spec]) -> Option<Vec<(Shape, DType)>> {
+        Some(vec![(
+            self.result_dims(inputs[0].dims(), self.transform.result()[0]).into(),
+            inputs[0].dtype(),
+        )])
+    }
+
     fn gradient(&self, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {
         let transform = Transform { inverse: !self.transform.inverse, ..self.transform };
         Ok(vec![Some(call(Self { dim: self.dim, transform }, &[&backward.grad()?])?)])
@@ -116,9 +135,9 @@ fn by_transposes(op: &Fft, inputs: &[&ShardTensor]) -> Result<Outputs> {
                 if len == held.len() { held.clone() } else { Split::even(len, comm.size()) };
             sharding = sharding.with_split(dim, owned.clone());
             op.on_lines(&x.local, |lines| {
-                let dealt = Split::even(lines.dims()[0], comm.size());
-                let whole = op.transform.apply(&transpose(comm, lines, (1, held), &dealt)?)?;
-                transpose(comm, &whole, (0, &dealt), &owned)
+                let even = Split::even(lines.dims()[0], comm.size());
+                let whole = op.transform.apply(&transpose(comm, lines, (1, held), &even)?)?;
+                transpose(comm, &whole, (0, &even), &owned)
             })?
         }
     };
@@ -126,7 +145,7 @@ fn by_transposes(op: &Fft, inputs: &[&ShardTensor]) -> Result<Outputs> {
     Ok(ShardTensor::from_share(share, spec)?.into())
 }
 
-/// A single line cannot be dealt out, so transforming it is a gather, and is announced as one.
+/// A single line cannot be even out, so transforming it is a gather, and is announced as one.
 fn can_deal(op: &Fft, specs: &[&Spec]) -> bool {
     let grid = op.grid(specs[0].dims());
     grid.iter().product::<usize>() != grid[op.dim] || specs[0].sharding().axis_of(op.dim).is_none()

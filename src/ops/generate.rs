@@ -12,10 +12,12 @@ use crate::sharding::{Along, Sharding};
 use crate::tensor::{ShardTensor, Spec};
 use crate::world::Mesh;
 
-/// Makes a tensor from a pattern.
+/// Makes a tensor from no input: a constant, a range or random numbers.
 #[derive(Debug)]
-struct Generate {
-    spec: Spec,
+#[non_exhaustive]
+pub struct Generate {
+    /// That of the result.
+    pub spec: Spec,
     pattern: Pattern,
 }
 

@@ -1,43 +1,11 @@
 //! Picks rows or elements by index, and adds them back. Only what is asked for moves, once to
 //! each rank that asks.
 
-use candle_core::shape::Dim;
-
-use super::checks::{check_count, check_numbers};
-use super::rules::{Pick, Picks};
-use crate::dispatch::{Backward, Handler, Keep, Op, Outputs, call};
-use crate::error::{Result, ensure};
-use crate::local::rows::with_len;
-use crate::register;
-use crate::tensor::{ShardTensor, Spec};
-
-/// Checks a table and its indices, and gives the shape of the picks.
-fn picked_dims(
-    op: &'static str,
-    pick: Pick,
-    dim: usize,
-    table: &Spec,
-    indices: &Spec,
-) -> Result<Vec<usize>> {
-    ensure!(
-        indices.dtype().is_int(),
-        op,
-        "indices must be integers, but are {:?}",
-        indices.dtype()
-    );
-    let len =
-        indices.dims().get(if pick == Pick::Row { 0 } else { dim }).copied().unwrap_or_default();
-    let picked = with_len(table.dims(), dim, len);
-    let wanted = if pick == Pick::Row { vec![len] } else { picked.clone() };
-    ensure!(
-        indices.dims() == wanted,
-        op,
-        "indices along dim {dim} of {:?} must be shaped like {wanted:?}, not {:?}",
-        table.dims(),
-        indices.dims()
-    );
-    Ok(picked)
-}
+use crate::candle::shape::Dim;
+use crate::candle::{DType, Shape};
+use crate::dispatch::{Backward, Handler, Keep, Op, Outputs, call, check_count, check_numbers};
+use crate::rules::{Pick, Picks};
+use crate::{Error, Result, ShardTensor, Spec, register};
 
 /// Moves the output's gradient the other way, along the handler's route if it saved one.
 fn back(
@@ -71,7 +39,11 @@ macro_rules! routed_ops {
 
             fn check(&self, inputs: &[&Spec]) -> Result<()> {
                 check_count($take, inputs, 2)?;
-                picked_dims($take, $pick, self.dim, inputs[0], inputs[1]).map(drop)
+                $pick.shape($take, inputs[0], self.dim, inputs[1]).map(drop)
+            }
+
+            fn outputs(&self, inputs: &[&Spec]) -> Option<Vec<(Shape, DType)>> {
+                Some(vec![($pick.shape($take, inputs[0], self.dim, inputs[1]).ok()?, inputs[0].dtype())])
             }
 
             fn gradient(&self, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {
@@ -97,9 +69,15 @@ macro_rules! routed_ops {
             fn check(&self, inputs: &[&Spec]) -> Result<()> {
                 check_count($add, inputs, 3)?;
                 check_numbers($add, &[inputs[0], inputs[2]], 2)?;
-                let (picked, source) = (picked_dims($add, $pick, self.dim, inputs[0], inputs[1])?, inputs[2].dims());
-                ensure!(source == picked, $add, "the source must have shape {picked:?}, but has {source:?}");
+                let (picked, source) = ($pick.shape($add, inputs[0], self.dim, inputs[1])?, inputs[2].shape());
+                if *source != picked {
+                    return Err(Error::invalid($add, format!("the source must have shape {picked:?}, but has {source:?}")));
+                }
                 Ok(())
+            }
+
+            fn outputs(&self, inputs: &[&Spec]) -> Option<Vec<(Shape, DType)>> {
+                Some(vec![(inputs[0].shape().clone(), inputs[0].dtype())])
             }
 
             fn gradient(&self, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {
@@ -137,8 +115,7 @@ fn take(op: &'static str, pick: Pick, dim: usize, inputs: &[&ShardTensor]) -> Re
 }
 
 fn add(op: &'static str, pick: Pick, dim: usize, inputs: &[&ShardTensor]) -> Result<Outputs> {
-    let routed =
-        Picks::new(op, pick, inputs[0].spec(), dim, inputs[1], Some(inputs[2].sharding()))?;
+    let routed = Picks::new(op, pick, inputs[0].spec(), dim, inputs[1], Some(inputs[2].spec()))?;
     Ok(Outputs::from(inputs[0].add(&routed.add(inputs[2])?)?).save(routed))
 }
 

@@ -2,16 +2,14 @@
 
 use std::hash::{Hash, Hasher};
 
-use candle_core::{Shape, Tensor};
+use candle_core::{DType, Shape, Tensor};
 
-use super::checks::check_floats;
-use super::rules::{Label, Linearity, Rule};
-use crate::dispatch::{Backward, Handler, Keep, Op, Outputs, call};
+use crate::dispatch::{Backward, Handler, Keep, Op, Outputs, call, check_floats};
 use crate::error::{Error, Result, ensure};
 use crate::local::copy::reshape;
 use crate::local::matmul::{Epilogue, matmul};
-use crate::local::unary::Unary;
 use crate::register;
+use crate::rules::{Label, Linearity, Rule};
 use crate::sharding::{ReduceOp, Sharding};
 use crate::tensor::{ShardTensor, Spec};
 
@@ -75,6 +73,10 @@ impl Op for Matmul {
         check_floats(Self::NAME, inputs, 2)
     }
 
+    fn outputs(&self, inputs: &[&Spec]) -> Option<Vec<(Shape, DType)>> {
+        Some(vec![(Self::shape(inputs[0].dims(), inputs[1].dims()).ok()?, inputs[0].dtype())])
+    }
+
     fn gradient(&self, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {
         let (g, a, b) = (backward.grad()?.reduced()?, backward.input(0)?, backward.input(1)?);
         let product = |left: &ShardTensor, right: &ShardTensor, of: &ShardTensor| {
@@ -92,11 +94,13 @@ impl Op for Matmul {
         };
         backward.each(|side| match side {
             0 if is_shared(a, b) => {
-                call(WeightGradient(None), &[&g.t()?, &b.t()?])?.reshape(a.shape())
+                call(WeightGradient { value: None }, &[&g.t()?, &b.t()?])?.reshape(a.shape())
             }
             0 => product(&g, &b.t()?, a),
-            _ if b.rank() == 2 => call(WeightGradient(value(b.spec())), &[a, &g]),
-            _ if is_shared(b, a) => call(WeightGradient(None), &[a, &g])?.reshape(b.shape()),
+            _ if b.rank() == 2 => call(WeightGradient { value: value(b.spec()) }, &[a, &g]),
+            _ if is_shared(b, a) => {
+                call(WeightGradient { value: None }, &[a, &g])?.reshape(b.shape())
+            }
             _ => product(&a.t()?, &g, b),
         })
     }
@@ -125,8 +129,8 @@ register!(Handler::<Matmul>::new("contraction", |op, inputs| {
     let rule = contraction(Matmul::NAME, labels, shape, inputs[0]);
     let product = rule.run_in_panels(inputs, op.value.as_ref(), &|shares, spec| {
         let leading = &spec.local_shape().dims()[..batch];
-        let spread = |x: &Tensor| x.broadcast_as([leading, &x.dims()[x.rank() - 2..]].concat());
-        matmul(&spread(&shares[0])?, &spread(&shares[1])?, plain(spec))
+        let expand = |x: &Tensor| x.broadcast_as([leading, &x.dims()[x.rank() - 2..]].concat());
+        matmul(&expand(&shares[0])?, &expand(&shares[1])?, plain(spec))
     });
     Ok(product?.into())
 }));
@@ -161,17 +165,24 @@ impl Op for Linear {
         Ok(())
     }
 
+    fn outputs(&self, inputs: &[&Spec]) -> Option<Vec<(Shape, DType)>> {
+        let leading = Shape::from(inputs[0].dims().split_last()?.1);
+        Some(vec![(leading.extend(&inputs[1].dims()[..1]), inputs[0].dtype())])
+    }
+
     fn gradient(&self, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {
         let mut g = backward.grad()?.reduced()?;
         if self.relu {
-            g = g.times_slope(Unary::Relu, backward.output(0)?)?;
+            g = g.through_relu(backward.output(0)?)?;
         }
         backward.each(|input| match input {
             0 => {
                 let op = Self { relu: false, value: value(backward.spec(0)?) };
                 call(op, &[&g, &backward.input(1)?.t()?])
             }
-            1 => call(WeightGradient(value(backward.spec(1)?)), &[&g, backward.input(0)?]),
+            1 => {
+                call(WeightGradient { value: value(backward.spec(1)?) }, &[&g, backward.input(0)?])
+            }
             _ => g.sum_to(backward.spec(2)?.dims()),
         })
     }
@@ -211,10 +222,28 @@ register!(Handler::new("contraction", linear));
 
 /// `[.., m]` and `[.., n]` to `[m, n]`, contracted over all leading dims: the gradient of a weight.
 #[derive(Debug)]
-struct WeightGradient(Value);
+#[non_exhaustive]
+pub struct WeightGradient {
+    value: Value,
+}
 
 impl Op for WeightGradient {
     const NAME: &str = "weight_gradient";
+
+    fn check(&self, inputs: &[&Spec]) -> Result<()> {
+        check_floats(Self::NAME, inputs, 2)?;
+        let (a, b) = (inputs[0].dims(), inputs[1].dims());
+        let fits = matches!((a, b), ([a @ .., _], [b @ .., _]) if a == b);
+        ensure!(fits, Self::NAME, "the leading dims of {a:?} and {b:?} differ");
+        Ok(())
+    }
+
+    fn outputs(&self, inputs: &[&Spec]) -> Option<Vec<(Shape, DType)>> {
+        Some(vec![(
+            (*inputs[0].dims().last()?, *inputs[1].dims().last()?).into(),
+            inputs[0].dtype(),
+        )])
+    }
 }
 
 register!(Handler::<WeightGradient>::new("contraction", |op, inputs| {
@@ -222,7 +251,7 @@ register!(Handler::<WeightGradient>::new("contraction", |op, inputs| {
     let labels = |side| (2..last + 2).chain([side]).map(Some).collect();
     let shape = Shape::from((inputs[0].dims()[last], inputs[1].dims()[last]));
     let rule = contraction(WeightGradient::NAME, vec![labels(0), labels(1)], shape, inputs[0]);
-    let product = rule.run_in_panels(inputs, op.0.as_ref(), &|shares, spec| {
+    let product = rule.run_in_panels(inputs, op.value.as_ref(), &|shares, spec| {
         matmul(&as_matrix(&shares[0])?.t()?, &as_matrix(&shares[1])?, plain(spec))
     });
     Ok(product?.into())

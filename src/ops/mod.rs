@@ -3,13 +3,13 @@
 
 mod attention;
 mod binary;
-pub(crate) mod checks;
 mod compare;
+mod cross;
 mod cumsum;
 mod dropout;
 mod fft;
 mod generate;
-pub(crate) mod grid;
+mod grid;
 mod index;
 mod matmul;
 mod norm;
@@ -17,10 +17,8 @@ mod operand;
 mod operators;
 pub(crate) mod optimizer;
 mod overrides;
-pub(crate) mod pointwise;
 mod reduce;
 mod reshape;
-pub(crate) mod rules;
 pub(crate) mod search;
 mod slice;
 mod softmax;
@@ -30,19 +28,22 @@ mod view;
 pub use attention::Attention;
 pub use binary::*;
 pub use compare::{Cmp, WhereCond};
+pub use cross::Cross;
 pub use cumsum::Cumsum;
-
+pub use dropout::Dropout;
+pub use fft::Fft;
+pub use generate::Generate;
 pub use grid::{
     AvgPool, BatchNorm, Conv, GroupNorm, MaxPool, Pad, Roll, UpsampleLinear, UpsampleNearest,
 };
 pub use index::*;
-pub use matmul::{Linear, Matmul};
-pub use norm::LayerNorm;
+pub use matmul::{Linear, Matmul, WeightGradient};
+pub use norm::{LayerNorm, LayerNormAdd, LayerNormBackward};
 pub use operand::Operand;
+pub use optimizer::{OptimizerStep, Scale, SumOfSquares};
 pub use reduce::{ArgExtreme, Extreme, Over, Sum};
 pub use reshape::Reshape;
 pub use slice::{Cat, Narrow};
-pub use softmax::Softmax;
+pub use softmax::{Softmax, SoftmaxBackward};
 pub use unary::*;
-pub(crate) use view::BroadcastAs;
-pub use view::Permute;
+pub use view::{BroadcastAs, Permute};

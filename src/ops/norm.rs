@@ -1,13 +1,17 @@
 //! Layer norm and RMS norm over the last dim.
 
+use candle_core::{DType, Shape};
+
 use super::binary::Add;
-use super::checks::check_floats;
-use super::softmax::has_whole_rows;
-use crate::dispatch::{Backward, Handler, Keep, Op, Outputs, call, call_many, is_overridden};
+use super::softmax::{check_rows, has_whole_rows};
+use crate::dispatch::{
+    Backward, Handler, Keep, Op, Outputs, call, call_many, check_floats, is_overridden,
+};
 use crate::error::{Result, ensure};
 use crate::local::norm::Norm;
 use crate::local::number::accumulator;
 use crate::register;
+use crate::rules::like;
 use crate::tensor::{ShardTensor, Spec};
 
 /// Normalizes each row of its first input, multiplies by the second and adds the third.
@@ -58,11 +62,16 @@ impl Op for LayerNorm {
         Ok(())
     }
 
+    fn outputs(&self, inputs: &[&Spec]) -> Option<Vec<(Shape, DType)>> {
+        like(inputs[0])
+    }
+
     fn gradient(&self, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {
         let (x, weight) = (backward.input(0)?.reduced()?, backward.input(1)?);
         let g = backward.grad()?.redistribute(x.sharding())?;
         if is_on_rows(x.spec()) {
-            let gradients = call_many(LayerNormBackward(self.kernel()), &[&g, &x, weight])?;
+            let gradients =
+                call_many(LayerNormBackward { of: LayerNorm { ..*self } }, &[&g, &x, weight])?;
             return Ok(gradients.into_iter().map(Some).collect());
         }
         let (normal, scale) = self.standardize(&x)?;
@@ -110,34 +119,66 @@ register!(
 
 /// From the gradient of a norm on whole rows, its input and its weight, to the three gradients.
 #[derive(Debug)]
-struct LayerNormBackward(Norm);
+#[non_exhaustive]
+pub struct LayerNormBackward {
+    /// The norm.
+    pub of: LayerNorm,
+}
 
 impl Op for LayerNormBackward {
-    const NAME: &str = "fused_layer_norm_backward";
+    const NAME: &str = "layer_norm_backward";
+
+    fn check(&self, inputs: &[&Spec]) -> Result<()> {
+        check_floats(Self::NAME, inputs, 3)?;
+        check_rows(Self::NAME, &inputs[..2], 2)?;
+        self.of.check(&[inputs[1], inputs[2], inputs[2]])
+    }
+
+    fn outputs(&self, inputs: &[&Spec]) -> Option<Vec<(Shape, DType)>> {
+        Some([like(inputs[1])?, like(inputs[2])?, like(inputs[2])?].concat())
+    }
 }
 
 register!(Handler::<LayerNormBackward>::new("rows", |op, inputs| {
-    let (g, x, weight) = (inputs[0], inputs[1], inputs[2].replicated()?);
+    let (x, weight) = (inputs[1], inputs[2].replicated()?);
+    let g = inputs[0].redistribute(x.sharding())?;
     let terms = Spec::new(weight.shape(), x.dtype(), x.mesh(), x.sharding().terms())?;
     let [of_x, of_weight, of_bias] =
-        op.0.backward(&g.local, &x.local, &weight.local, terms.local_dtype())?;
+        op.of.kernel().backward(&g.local, &x.local, &weight.local, terms.local_dtype())?;
     let term = |share| ShardTensor::from_share(share, terms.clone());
     Ok([ShardTensor::from_share(of_x, x.spec.clone())?, term(of_weight)?, term(of_bias)?].into())
 }));
 
-/// A norm, plus a fourth input.
+/// A norm on whole rows, plus a fourth input with the spec of the first.
 #[derive(Debug)]
-struct LayerNormAdd(LayerNorm);
+#[non_exhaustive]
+pub struct LayerNormAdd {
+    /// The norm.
+    pub norm: LayerNorm,
+}
 
 impl Op for LayerNormAdd {
-    const NAME: &str = "fused_layer_norm_add";
+    const NAME: &str = "layer_norm_add";
 
     fn check(&self, inputs: &[&Spec]) -> Result<()> {
-        self.0.check(&inputs[..3])
+        check_floats(Self::NAME, inputs, 4)?;
+        check_rows(Self::NAME, &inputs[..1], 1)?;
+        ensure!(
+            inputs[0] == inputs[3],
+            Self::NAME,
+            "{:?} is not laid out like {:?}",
+            inputs[3],
+            inputs[0]
+        );
+        self.norm.check(&inputs[..3])
+    }
+
+    fn outputs(&self, inputs: &[&Spec]) -> Option<Vec<(Shape, DType)>> {
+        like(inputs[0])
     }
 
     fn gradient(&self, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {
-        Ok([self.0.gradient(backward)?, vec![Some(backward.grad()?)]].concat())
+        Ok([self.norm.gradient(backward)?, vec![Some(backward.grad()?)]].concat())
     }
 
     fn keep(&self) -> Keep {
@@ -145,7 +186,7 @@ impl Op for LayerNormAdd {
     }
 }
 
-register!(Handler::<LayerNormAdd>::new("rows", |op, inputs| on_rows(&op.0, inputs)));
+register!(Handler::<LayerNormAdd>::new("rows", |op, inputs| on_rows(&op.norm, inputs)));
 
 impl LayerNorm {
     /// The norm plus a residual, in one pass where they are laid out alike.
@@ -161,7 +202,7 @@ impl LayerNorm {
             && is_on_rows(&x.spec)
             && !x.sharding().is_partial();
         match fits && !is_overridden::<Self>() && !is_overridden::<Add>() {
-            true => call(LayerNormAdd(self), &[x, weight, bias, residual]),
+            true => call(LayerNormAdd { norm: self }, &[x, weight, bias, residual]),
             false => call(self, &inputs)?.add(residual),
         }
     }

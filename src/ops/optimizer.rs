@@ -5,8 +5,8 @@ use std::hash::Hasher;
 use candle_core::DType;
 
 use super::overrides::is_arithmetic_overridden;
-use crate::dispatch::{Handler, Op, Outputs, call, call_many};
-use crate::error::Result;
+use crate::dispatch::{Handler, Op, Outputs, call, call_many, check_count};
+use crate::error::{Result, ensure};
 use crate::fingerprint::fingerprint;
 use crate::local::number::accumulator;
 use crate::local::optimizer::{self as local, Direction};
@@ -16,6 +16,16 @@ use crate::tensor::{ShardTensor, Spec};
 /// Whether the kernels may replace the ops that a step is otherwise made of.
 fn fuses<O>(_: &O, specs: &[&Spec]) -> bool {
     specs[0].dtype().size_in_bytes() > 1 && !is_arithmetic_overridden()
+}
+
+fn check_alike(op: &'static str, inputs: &[&Spec]) -> Result<()> {
+    let is_alike = |x: &&Spec| x.dtype().is_float() && x.dtype() == inputs[0].dtype();
+    ensure!(
+        !inputs.is_empty() && inputs.iter().all(is_alike),
+        op,
+        "needs floats of one dtype, not {inputs:?}"
+    );
+    Ok(())
 }
 
 /// One parameter in a step. All its tensors are sharded alike.
@@ -40,7 +50,7 @@ pub(crate) fn update(
     let tensors: Vec<Vec<_>> = tensors.map(Iterator::collect).collect();
     let numbers = slots.iter().map(|slot| (slot.moments.len(), slot.rate, slot.unbias)).collect();
     let mut outputs =
-        call_many(Update { direction, kept, numbers }, &tensors.concat())?.into_iter();
+        call_many(OptimizerStep { direction, kept, numbers }, &tensors.concat())?.into_iter();
     // Ranks may step different sets of parameters, so a result follows from its own slot alone.
     let settings = fingerprint(format!("{direction:?} {kept}"));
     let results = slots.iter().zip(tensors).map(|(slot, inputs)| {
@@ -52,22 +62,37 @@ pub(crate) fn update(
     Ok(results.collect())
 }
 
-/// Its inputs are the tensors of each slot in turn.
+/// One step of an optimizer. Its inputs are each parameter's value, gradient and moments in turn, all
+/// sharded alike, and its outputs each one's new value and moments.
 #[derive(Debug)]
-struct Update {
+#[non_exhaustive]
+pub struct OptimizerStep {
     direction: Direction,
     kept: f64,
     /// Of each slot: how many moments it has, its rate and its `unbias`.
     numbers: Vec<(usize, f64, f64)>,
 }
 
-impl Op for Update {
-    const NAME: &str = "fused_optimizer_step";
+impl Op for OptimizerStep {
+    const NAME: &str = "optimizer_step";
+
+    fn check(&self, inputs: &[&Spec]) -> Result<()> {
+        let counts = self.numbers.iter().map(|(moments, ..)| 2 + moments);
+        check_count(Self::NAME, inputs, counts.clone().sum())?;
+        let mut inputs = inputs.iter();
+        for count in counts {
+            let slot = Vec::from_iter(inputs.by_ref().take(count));
+            let is_alike =
+                |x: &&&Spec| x.dims() == slot[0].dims() && x.sharding() == slot[0].sharding();
+            ensure!(slot.iter().all(is_alike), Self::NAME, "{slot:?} are not sharded alike");
+        }
+        Ok(())
+    }
 
     fn hash_attributes(&self, _: &mut dyn Hasher) {}
 }
 
-impl Update {
+impl OptimizerStep {
     fn slots(&self, mut inputs: &[&ShardTensor]) -> impl Iterator<Item = Slot> {
         self.numbers.iter().map(move |&(moments, rate, unbias)| {
             let own;
@@ -140,11 +165,26 @@ pub(crate) fn sum_of_squares(tensors: &[&ShardTensor]) -> Result<ShardTensor> {
     call(SumOfSquares, tensors)
 }
 
+/// The sum of the squares of all its inputs, as an f64 scalar, for clipping.
 #[derive(Debug)]
-struct SumOfSquares;
+#[non_exhaustive]
+pub struct SumOfSquares;
 
 impl Op for SumOfSquares {
-    const NAME: &str = "fused_sum_of_squares";
+    const NAME: &str = "sum_of_squares";
+
+    fn check(&self, inputs: &[&Spec]) -> Result<()> {
+        check_alike(Self::NAME, inputs)?;
+        let fits = |x: &&Spec| {
+            !x.sharding().is_partial() && x.sharding().terms() == inputs[0].sharding().terms()
+        };
+        ensure!(
+            inputs.iter().all(fits),
+            Self::NAME,
+            "{inputs:?} are not sharded along the same axes"
+        );
+        Ok(())
+    }
 }
 
 impl SumOfSquares {
@@ -162,33 +202,42 @@ impl SumOfSquares {
 
 /// Each tensor times a number.
 pub(crate) fn scale(tensors: &[&ShardTensor], factor: f64) -> Result<Vec<ShardTensor>> {
-    let results = call_many(Scale(factor), tensors)?.into_iter().zip(tensors);
+    let results = call_many(Scale { factor }, tensors)?.into_iter().zip(tensors);
     Ok(results.map(|(y, x)| y.with_lineage(fingerprint((x.lineage, factor.to_bits())))).collect())
 }
 
+/// Multiplies each of its inputs by a number, for clipping.
 #[derive(Debug)]
-struct Scale(f64);
+#[non_exhaustive]
+pub struct Scale {
+    /// The number.
+    pub factor: f64,
+}
 
 impl Op for Scale {
-    const NAME: &str = "fused_scale";
+    const NAME: &str = "scale";
+
+    fn check(&self, inputs: &[&Spec]) -> Result<()> {
+        check_alike(Self::NAME, inputs)
+    }
 }
 
 impl Scale {
     fn fused(&self, inputs: &[&ShardTensor]) -> Result<Outputs> {
         let shares: Vec<_> = inputs.iter().map(|input| &input.local).collect();
-        let results = local::scale(&shares, self.0)?.into_iter().zip(inputs);
+        let results = local::scale(&shares, self.factor)?.into_iter().zip(inputs);
         let results = results.map(|(share, x)| ShardTensor::from_share(share, x.spec.clone()));
         Ok(results.collect::<Result<Vec<_>>>()?.into())
     }
 
     fn composed(&self, inputs: &[&ShardTensor]) -> Result<Outputs> {
-        Ok(inputs.iter().map(|&x| x * self.0).collect::<Result<Vec<_>>>()?.into())
+        Ok(inputs.iter().map(|&x| x * self.factor).collect::<Result<Vec<_>>>()?.into())
     }
 }
 
 register!(
-    Handler::new("shares", Update::fused).when(fuses),
-    Handler::new("composed", Update::composed).priority(-1),
+    Handler::new("shares", OptimizerStep::fused).when(fuses),
+    Handler::new("composed", OptimizerStep::composed).priority(-1),
     Handler::new("shares", SumOfSquares::fused).when(fuses),
     Handler::new("composed", SumOfSquares::composed).priority(-1),
     Handler::new("shares", Scale::fused).when(fuses),

@@ -3,18 +3,17 @@
 //! Reducing a sharded dim moves nothing and gives a `Partial` tensor. Only a scalar is reduced at
 //! once, so that any rank can read it.
 
-use candle_core::DType;
 use candle_core::shape::{Dim, Dims};
+use candle_core::{DType, Shape};
 
-use super::checks::{check_floats, check_numbers};
 use super::operand::Beside;
-use super::rules::{Linearity, Rule};
-use crate::dispatch::{Backward, Handler, Keep, Op, Outputs, call};
+use crate::dispatch::{Backward, Handler, Keep, Op, Outputs, call, check_floats, check_numbers};
 use crate::error::{Result, ensure};
 use crate::local::copy::reshape;
 use crate::local::number::accumulator;
 use crate::local::reduce::reduce_to;
 use crate::register;
+use crate::rules::{Linearity, Rule};
 use crate::sharding::ReduceOp;
 use crate::tensor::{ShardTensor, Spec, refused};
 
@@ -127,6 +126,10 @@ impl Op for Sum {
         }
     }
 
+    fn outputs(&self, inputs: &[&Spec]) -> Option<Vec<(Shape, DType)>> {
+        Some(vec![(self.over.shape(inputs[0].dims()).into(), inputs[0].dtype())])
+    }
+
     fn gradient(&self, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {
         let x = backward.spec(0)?;
         let g = self.over.restore(&backward.grad()?, x)?;
@@ -177,6 +180,10 @@ impl Op for Extreme {
         Ok(())
     }
 
+    fn outputs(&self, inputs: &[&Spec]) -> Option<Vec<(Shape, DType)>> {
+        Some(vec![(self.over.shape(inputs[0].dims()).into(), inputs[0].dtype())])
+    }
+
     fn gradient(&self, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {
         let x = backward.input(0)?;
         let restore = |result: &ShardTensor| self.over.restore(result, x.spec())?.reduced();
@@ -210,6 +217,10 @@ impl Op for ArgExtreme {
         let len = self.of.over.count(inputs[0].dims());
         ensure!(u32::try_from(len).is_ok(), Self::NAME, "an index among {len} does not fit in u32");
         Ok(())
+    }
+
+    fn outputs(&self, inputs: &[&Spec]) -> Option<Vec<(Shape, DType)>> {
+        Some(vec![(self.of.over.shape(inputs[0].dims()).into(), DType::U32)])
     }
 }
 
@@ -313,11 +324,16 @@ impl ShardTensor {
         top.masked(&top.abs()?.lt(f64::INFINITY)?)
     }
 
-    /// The reverse of broadcasting from `dims`. It leaves any sum over ranks pending.
-    pub(crate) fn sum_to(&self, dims: &[usize]) -> Result<Self> {
+    /// The reverse of broadcasting from `dims`, and so its gradient: PyTorch's `sum_to_size`. It
+    /// leaves any sum over ranks pending.
+    #[track_caller]
+    pub fn sum_to(&self, dims: &[usize]) -> Result<Self> {
         if self.dims() == dims {
             return Ok(self.clone());
         }
+        let mut pairs = dims.iter().rev().zip(self.dims().iter().rev());
+        let fits = dims.len() <= self.rank() && pairs.all(|(from, to)| from == to || *from == 1);
+        ensure!(fits, "sum_to", "{dims:?} does not broadcast to {:?}", self.dims());
         let labels = Rule::broadcast_labels(dims, self.dims());
         let grown: Vec<usize> =
             (0..self.rank()).filter(|&dim| !labels.contains(&Some(dim))).collect();

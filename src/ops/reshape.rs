@@ -7,11 +7,10 @@
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use candle_core::Shape;
 use candle_core::shape::{Dim, ShapeWithOneHole};
+use candle_core::{DType, Shape};
 
-use super::checks::check_count;
-use crate::dispatch::{Backward, Handler, Keep, Op, Outputs, call};
+use crate::dispatch::{Backward, Handler, Keep, Op, Outputs, call, check_count};
 use crate::error::{Error, Result, ensure};
 use crate::local::copy::reshape;
 use crate::register;
@@ -31,6 +30,10 @@ impl Op for Reshape {
 
     fn check(&self, inputs: &[&Spec]) -> Result<()> {
         check_count(Self::NAME, inputs, 1)
+    }
+
+    fn outputs(&self, inputs: &[&Spec]) -> Option<Vec<(Shape, DType)>> {
+        Some(vec![(self.shape.clone(), inputs[0].dtype())])
     }
 
     fn gradient(&self, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {

@@ -1,14 +1,15 @@
 //! Takes runs of rows out of a tensor, and puts runs together.
 
 use candle_core::shape::Dim;
+use candle_core::{DType, Shape};
 
-use super::checks::check_count;
-use super::rules::{Linearity, Rule};
-use crate::dispatch::{Backward, Handler, Keep, Op, Outputs, call};
+use crate::dispatch::{Backward, Handler, Keep, Op, Outputs, call, check_count};
 use crate::error::{Result, ensure};
 use crate::local::copy::{join, pad};
-use crate::local::rows::{Rows, with_len};
+use crate::local::dims::with_len;
+use crate::local::rows::Rows;
 use crate::register;
+use crate::rules::{Linearity, Rule};
 use crate::sharding::{ReduceOp, Split, overlap};
 use crate::tensor::{ShardTensor, Spec, refused};
 
@@ -36,6 +37,10 @@ impl Op for Narrow {
             "{len} rows from {start} on are not all in dim {dim} of {dims:?}"
         );
         Ok(())
+    }
+
+    fn outputs(&self, inputs: &[&Spec]) -> Option<Vec<(Shape, DType)>> {
+        Some(vec![(with_len(inputs[0].dims(), self.dim, self.len).into(), inputs[0].dtype())])
     }
 
     fn gradient(&self, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {

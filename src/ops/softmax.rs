@@ -1,14 +1,15 @@
 //! Softmax and its logarithm.
 
 use candle_core::shape::Dim;
+use candle_core::{DType, Shape};
 
-use super::checks::check_floats;
 use super::overrides::is_arithmetic_overridden;
-use crate::dispatch::{Backward, Handler, Keep, Op, Outputs, call};
-use crate::error::Result;
+use crate::dispatch::{Backward, Handler, Keep, Op, Outputs, call, check_floats};
+use crate::error::{Result, ensure};
 use crate::local::number::accumulator;
 use crate::local::softmax::{softmax, softmax_backward};
 use crate::register;
+use crate::rules::like;
 use crate::tensor::{ShardTensor, Spec};
 
 /// The softmax along a dim, or its logarithm.
@@ -26,6 +27,10 @@ impl Op for Softmax {
 
     fn check(&self, inputs: &[&Spec]) -> Result<()> {
         check_floats(Self::NAME, inputs, 1)
+    }
+
+    fn outputs(&self, inputs: &[&Spec]) -> Option<Vec<(Shape, DType)>> {
+        like(inputs[0])
     }
 
     fn gradient(&self, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {
@@ -57,6 +62,17 @@ pub(super) fn has_whole_rows(x: &Spec, dim: usize) -> bool {
     dim + 1 == x.dims().len() && x.sharding().axis_of(dim).is_none() && !is_composed
 }
 
+/// Checks so many inputs of one shape, the last of which has whole rows of values.
+pub(super) fn check_rows(op: &'static str, inputs: &[&Spec], count: usize) -> Result<()> {
+    check_floats(op, inputs, count)?;
+    let (dims, sharding) = (inputs[count - 1].dims(), inputs[count - 1].sharding());
+    let has_rows =
+        !dims.is_empty() && sharding.axis_of(dims.len() - 1).is_none() && !sharding.is_partial();
+    let fits = has_rows && inputs.iter().all(|input| input.dims() == dims);
+    ensure!(fits, op, "needs whole rows of one shape, but got {inputs:?}");
+    Ok(())
+}
+
 fn on_rows(op: &Softmax, inputs: &[&ShardTensor]) -> Result<Outputs> {
     let x = inputs[0].reduced()?;
     Ok(ShardTensor::from_share(softmax(&x.local, op.log)?, x.spec)?.into())
@@ -83,12 +99,22 @@ register!(
 
 /// From the gradient of a softmax and its result, which has whole rows, to that of its argument.
 #[derive(Debug)]
-struct SoftmaxBackward {
-    log: bool,
+#[non_exhaustive]
+pub struct SoftmaxBackward {
+    /// Whether the result is the logarithm.
+    pub log: bool,
 }
 
 impl Op for SoftmaxBackward {
-    const NAME: &str = "fused_softmax_backward";
+    const NAME: &str = "softmax_backward";
+
+    fn check(&self, inputs: &[&Spec]) -> Result<()> {
+        check_rows(Self::NAME, inputs, 2)
+    }
+
+    fn outputs(&self, inputs: &[&Spec]) -> Option<Vec<(Shape, DType)>> {
+        like(inputs[0])
+    }
 }
 
 register!(Handler::<SoftmaxBackward>::new("rows", |op, inputs| {

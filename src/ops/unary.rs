@@ -1,16 +1,17 @@
 //! Functions of one element.
 
-use candle_core::DType;
+use candle_core::{DType, Shape};
 
-use super::checks::{check_count, check_floats, check_numbers};
 use super::operand::check_fits;
-use super::pointwise::pointwise;
-use super::rules::Linearity;
-use crate::dispatch::{Backward, Handler, Keep, Op, Outputs, call, is_overridden};
+use crate::dispatch::{
+    Backward, Handler, Keep, Op, Outputs, call, check_count, check_floats, check_numbers,
+    is_overridden,
+};
 use crate::error::Result;
 use crate::local::cast::cast;
 use crate::local::unary::Unary;
 use crate::register;
+use crate::rules::{Linearity, broadcast, like, pointwise};
 use crate::tensor::{ShardTensor, Spec};
 
 macro_rules! unary_ops {
@@ -36,8 +37,12 @@ macro_rules! unary_ops {
                 check(Self::NAME, self.kernel(), inputs)
             }
 
+            fn outputs(&self, inputs: &[&Spec]) -> Option<Vec<(Shape, DType)>> {
+                like(inputs[0])
+            }
+
             fn gradient(&self, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {
-                gradient(self.kernel(), backward)
+                gradient(Self::NAME, self.kernel(), backward)
             }
 
             fn keep(&self) -> Keep {
@@ -124,7 +129,7 @@ fn run(op: &'static str, kernel: Unary, x: &ShardTensor) -> Result<Outputs> {
         _ => kernel == Unary::Neg,
     };
     let linearity = if linear { Linearity::Joint } else { Linearity::None };
-    Ok(pointwise(op, [x], x.dtype(), linearity, &|[x]| kernel.apply(x))?.into())
+    Ok(pointwise(op, [x], x.dtype(), linearity, |[x]| kernel.apply(x))?.into())
 }
 
 fn keep(kernel: Unary) -> Keep {
@@ -135,30 +140,44 @@ fn keep(kernel: Unary) -> Keep {
     }
 }
 
-fn gradient(kernel: Unary, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {
+fn gradient(
+    of: &'static str,
+    kernel: Unary,
+    backward: &Backward,
+) -> Result<Vec<Option<ShardTensor>>> {
     let g = backward.grad()?;
     backward.each(|_| match kernel {
         Unary::Affine(1., _) => Ok(g.clone()),
         Unary::Affine(mul, _) => g.affine(mul, 0.),
         Unary::Neg => g.neg(),
-        _ if kernel.slope_reads_result() => g.times_slope(kernel, backward.output(0)?),
-        _ => g.times_slope(kernel, backward.input(0)?),
+        _ if kernel.slope_reads_result() => {
+            call(UnaryBackward { of, kernel }, &[&g, backward.output(0)?])
+        }
+        _ => call(UnaryBackward { of, kernel }, &[&g, backward.input(0)?]),
     })
 }
 
 /// Divides by a number. A product with its reciprocal would round twice.
 #[derive(Debug)]
-struct Over(f64);
+#[non_exhaustive]
+pub struct DivScalar {
+    /// The number.
+    pub divisor: f64,
+}
 
-impl Op for Over {
-    const NAME: &str = "fused_div";
+impl Op for DivScalar {
+    const NAME: &str = "div_scalar";
 
     fn check(&self, inputs: &[&Spec]) -> Result<()> {
         check_floats("div", inputs, 1)
     }
 
+    fn outputs(&self, inputs: &[&Spec]) -> Option<Vec<(Shape, DType)>> {
+        like(inputs[0])
+    }
+
     fn gradient(&self, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {
-        backward.each(|_| backward.grad()?.over(self.0))
+        backward.each(|_| backward.grad()?.over(self.divisor))
     }
 
     fn keep(&self) -> Keep {
@@ -166,24 +185,48 @@ impl Op for Over {
     }
 }
 
-register!(Handler::<Over>::new("pointwise", |op, inputs| run(
-    Over::NAME,
-    Unary::Over(op.0),
+register!(Handler::<DivScalar>::new("pointwise", |op, inputs| run(
+    DivScalar::NAME,
+    Unary::Over(op.divisor),
     inputs[0]
 )));
 
-/// A gradient times the slope of a function, in one pass.
+/// A gradient times the slope of a function, in one pass. The second input is the function's result
+/// for `exp`, `recip`, `relu`, `sigmoid`, `sqrt` and `tanh`, and else its argument.
 #[derive(Debug)]
-struct UnaryBackward(Unary);
+#[non_exhaustive]
+pub struct UnaryBackward {
+    /// The name of the function's op.
+    pub of: &'static str,
+    kernel: Unary,
+}
+
+impl UnaryBackward {
+    /// The function's `alpha` or `exponent`, if it has one.
+    pub fn attribute(&self) -> Option<f64> {
+        match self.kernel {
+            Unary::Elu(number) | Unary::Powf(number) => Some(number),
+            _ => None,
+        }
+    }
+}
 
 impl Op for UnaryBackward {
     const NAME: &str = "unary_backward";
+
+    fn check(&self, inputs: &[&Spec]) -> Result<()> {
+        check_floats(Self::NAME, inputs, 2)
+    }
+
+    fn outputs(&self, inputs: &[&Spec]) -> Option<Vec<(Shape, DType)>> {
+        broadcast(inputs, inputs[0].dtype())
+    }
 }
 
 register!(Handler::<UnaryBackward>::new("pointwise", |op, inputs| {
     let (g, at) = (inputs[0], inputs[1]);
-    Ok(pointwise(UnaryBackward::NAME, [g, at], g.dtype(), Linearity::First, &|[g, at]| {
-        op.0.backward(g, at)
+    Ok(pointwise(UnaryBackward::NAME, [g, at], g.dtype(), Linearity::First, |[g, at]| {
+        op.kernel.backward(g, at)
     })?
     .into())
 }));
@@ -203,6 +246,10 @@ impl Op for ToDtype {
         check_count(Self::NAME, inputs, 1)
     }
 
+    fn outputs(&self, inputs: &[&Spec]) -> Option<Vec<(Shape, DType)>> {
+        Some(vec![(inputs[0].shape().clone(), self.dtype)])
+    }
+
     fn gradient(&self, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {
         backward.each(|_| backward.grad()?.to_dtype(backward.spec(0)?.dtype()))
     }
@@ -218,7 +265,7 @@ register!(Handler::<ToDtype>::new("pointwise", |op, inputs| {
     let exact =
         from.is_float() && op.dtype.is_float() && op.dtype.size_in_bytes() > from.size_in_bytes();
     let linearity = if exact { Linearity::Joint } else { Linearity::None };
-    Ok(pointwise(ToDtype::NAME, [inputs[0]], op.dtype, linearity, &|[x]| cast(x, op.dtype))?.into())
+    Ok(pointwise(ToDtype::NAME, [inputs[0]], op.dtype, linearity, |[x]| cast(x, op.dtype))?.into())
 }));
 
 impl ShardTensor {
@@ -232,11 +279,12 @@ impl ShardTensor {
     pub(super) fn over(&self, divisor: f64) -> Result<Self> {
         match is_overridden::<Affine>() {
             true => self.affine(divisor.recip(), 0.),
-            false => call(Over(divisor), &[self]),
+            false => call(DivScalar { divisor }, &[self]),
         }
     }
 
-    pub(crate) fn times_slope(&self, function: Unary, at: &Self) -> Result<Self> {
-        call(UnaryBackward(function), &[self, at])
+    /// This gradient of a ReLU's `result`, as that of its argument.
+    pub(crate) fn through_relu(&self, result: &Self) -> Result<Self> {
+        call(UnaryBackward { of: Relu::NAME, kernel: Unary::Relu }, &[self, result])
     }
 }

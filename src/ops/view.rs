@@ -1,14 +1,13 @@
 //! Views that reorder or repeat dims.
 
-use candle_core::Shape;
 use candle_core::shape::{Dim, Dims};
+use candle_core::{DType, Shape};
 
-use super::checks::check_count;
-use super::rules::Rule;
-use crate::dispatch::{Backward, Handler, Keep, Op, Outputs, call};
+use crate::dispatch::{Backward, Handler, Keep, Op, Outputs, call, check_count};
 use crate::error::{Result, ensure};
 use crate::local::copy::contiguous;
 use crate::register;
+use crate::rules::Rule;
 use crate::sharding::{Along, Sharding};
 use crate::tensor::{ShardTensor, Spec, check_size, refused};
 
@@ -47,6 +46,13 @@ impl Op for Permute {
             self.dims
         );
         Ok(())
+    }
+
+    fn outputs(&self, inputs: &[&Spec]) -> Option<Vec<(Shape, DType)>> {
+        Some(vec![(
+            Vec::from_iter(self.dims.iter().map(|&dim| inputs[0].dims()[dim])).into(),
+            inputs[0].dtype(),
+        )])
     }
 
     fn gradient(&self, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {
@@ -88,6 +94,10 @@ impl Op for BroadcastAs {
             && from.iter().rev().zip(to.iter().rev()).all(|(from, to)| from == to || *from == 1);
         ensure!(fits, Self::NAME, "cannot broadcast {from:?} to {to:?}");
         check_size(Self::NAME, to, inputs[0].dtype())
+    }
+
+    fn outputs(&self, inputs: &[&Spec]) -> Option<Vec<(Shape, DType)>> {
+        Some(vec![(self.shape.clone(), inputs[0].dtype())])
     }
 
     fn gradient(&self, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {

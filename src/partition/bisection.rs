@@ -14,9 +14,9 @@ use crate::error::{Result, ensure};
 use crate::fingerprint::fingerprint;
 use crate::local::cast::cast;
 use crate::local::copy::to_host;
-use crate::local::ids::Indices;
+use crate::local::ids::tensor_ids;
+use crate::local::indices::Indices;
 use crate::local::number::accumulator;
-use crate::local::rows::tensor_ids;
 use crate::local::search::{Cells, Cut, Ids, key};
 use crate::sharding::{ReduceOp, Split};
 use crate::tensor::{ShardTensor, Spec};
@@ -85,7 +85,8 @@ pub(crate) fn owners(
 ) -> Result<Tensor> {
     let real = if accumulator(points.dtype()) == DType::F32 { DType::F32 } else { DType::F64 };
     let mut cells = Cells::new(&cast(points, real)?, ids.clone())?;
-    let even = Split::even(comm.share("bisection", &cells.usable()?)?.iter().sum(), count);
+    let even =
+        Split::even(comm.all_gather_object("bisection", &cells.usable()?)?.iter().sum(), count);
     // Every rank knows from the shares how many points a cell has.
     let share = |parts: &Range<usize>| even.span(parts.end - 1).end - even.span(parts.start).start;
     let halves = |parts: &Range<usize>| {

@@ -2,7 +2,7 @@
 
 use candle_core::DType;
 
-use super::owners::{deal, shard_rows};
+use super::owners::{send_to_owners, shard_rows};
 use crate::comm::Scope;
 use crate::error::{Result, ensure};
 use crate::fingerprint::fingerprint;
@@ -77,5 +77,5 @@ pub fn boxes(points: &ShardTensor, boxes: &[Bounds]) -> Result<Split> {
             )
         }),
     )?;
-    deal(&comm, ids.into_iter().zip(owners.into_iter().flatten()))
+    send_to_owners(&comm, ids.into_iter().zip(owners.into_iter().flatten()))
 }

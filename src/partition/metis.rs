@@ -7,8 +7,8 @@ use parking_lot::Mutex;
 use super::owners::{by_owner, check_edges};
 use crate::comm::keeping_sigterm;
 use crate::error::{Result, ensure};
-use crate::local::memory::check_room;
-use crate::local::rows::{id_tensor, tensor_ids};
+use crate::local::ids::{id_tensor, tensor_ids};
+use crate::local::memory::check_allocation;
 use crate::sharding::{Along, Placement, Split};
 use crate::tensor::ShardTensor;
 
@@ -61,7 +61,7 @@ fn divide(
     parts: usize,
 ) -> Result<Vec<usize>, String> {
     // About what METIS needs, which aborts if it does not get it.
-    check_room(64 * (nodes + sources.len())).map_err(|error| error.to_string())?;
+    check_allocation(64 * (nodes + sources.len())).map_err(|error| error.to_string())?;
     // METIS takes an undirected graph without loops or repeats.
     let both_ways = sources
         .iter()

@@ -2,7 +2,7 @@
 
 use crate::comm::{Communicator, Scope};
 use crate::error::{Result, ensure};
-use crate::local::rows::tensor_ids;
+use crate::local::ids::tensor_ids;
 use crate::sharding::{Along, Placement, Split};
 use crate::tensor::{ShardTensor, exchange_ids};
 
@@ -34,11 +34,11 @@ pub fn by_owner(owners: &ShardTensor) -> Result<Split> {
             )
         }),
     )?;
-    deal(&comm, rows)
+    send_to_owners(&comm, rows)
 }
 
 /// Tells each owner its ids.
-pub(super) fn deal(
+pub(super) fn send_to_owners(
     comm: &Communicator,
     rows: impl IntoIterator<Item = (usize, usize)>,
 ) -> Result<Split> {

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use super::owners::{check_edges, shard_rows};
 use crate::error::{Result, ensure};
-use crate::local::rows::tensor_ids;
+use crate::local::ids::tensor_ids;
 use crate::tensor::{Route, ShardTensor, exchange_ids};
 
 /// What a partition costs.
@@ -53,7 +53,7 @@ pub fn quality(
         sizes
     };
     let sizes = tally(&mut tensor_ids(&owners.local)?.into_iter().map(|part| (part, 1)));
-    let all = comm.share(OP, &(pairs.len() / 2, halo, sizes))?;
+    let all = comm.all_gather_object(OP, &(pairs.len() / 2, halo, sizes))?;
     let largest = tally(&mut all.iter().flat_map(|rank| rank.2.clone())).into_values().max();
     Ok(Quality {
         cut_edges: all.iter().map(|rank| rank.0).sum(),

@@ -10,3 +10,6 @@ pub use layout::Sharding;
 pub use placement::{Placement, ReduceOp};
 pub use split::Split;
 pub(crate) use split::{Scatter, overlap};
+
+/// A range of each of some dims.
+pub(crate) type Block = Vec<std::ops::Range<usize>>;

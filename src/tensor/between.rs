@@ -12,7 +12,7 @@ use crate::error::{Error, Result, ensure};
 use crate::fingerprint::fingerprint;
 use crate::local::cast::cast;
 use crate::local::copy::to_host;
-use crate::local::host;
+use crate::local::device::zeros;
 use crate::sharding::{Along, Placement, Sharding, Split};
 use crate::world::Mesh;
 
@@ -87,11 +87,11 @@ impl ShardTensor {
             home.world().comm().send_note(label_link(home, mesh), &note, receiver)?;
         }
         let crossing = Crossing { dims: label.dims, dtype: self.dtype(), from, to };
-        self.cross(OP, &crossing, link)?;
+        self.send_across(OP, &crossing, link)?;
 
         let dtype = if self.dtype().is_float() { self.dtype() } else { DType::F32 };
         let scalar = Spec::new((), dtype, home, Sharding::replicated(home.shape().len()))?;
-        let zero = Self::from_share(host::zeros((), dtype, self.device())?, scalar)?;
+        let zero = Self::from_share(zeros((), dtype, self.device())?, scalar)?;
         let mut token = [zero.with_lineage(link)];
         if tracked {
             let rule = move |weights: Vec<Option<Self>>, _: &[bool]| {
@@ -128,13 +128,12 @@ impl ShardTensor {
             let rule = move |mut gradients: Vec<Option<Self>>, _: &[bool]| {
                 const OP: &str = "the backward of recv_from";
                 let device = spec.mesh().world().device();
-                let zeros = || {
-                    Self::from_share(host::zeros(spec.local_shape(), dtype, device)?, spec.clone())
-                };
+                let zeros =
+                    || Self::from_share(zeros(spec.local_shape(), dtype, device)?, spec.clone());
                 let gradient = gradients.swap_remove(0).map_or_else(zeros, Ok)?;
                 let _scope = Scope::enter(OP, fingerprint((link, gradient.lineage)));
                 check_agreement(spec.mesh())?;
-                gradient.cross(OP, &crossing.reversed(), !link).map(|()| Vec::new())
+                gradient.send_across(OP, &crossing.reversed(), !link).map(|()| Vec::new())
             };
             tape::record(OP, &[], &mut tensor, Box::new(rule));
         }
@@ -142,7 +141,7 @@ impl ShardTensor {
         Ok(tensor)
     }
 
-    fn cross(&self, op: &'static str, crossing: &Crossing, link: u64) -> Result<()> {
+    fn send_across(&self, op: &'static str, crossing: &Crossing, link: u64) -> Result<()> {
         let Side { mesh, sharding } = &crossing.from;
         let spec = Spec::resolve(op, self.shape().clone(), self.dtype(), mesh, sharding.clone())?;
         let share = self.moved(&spec)?.local;

@@ -1,21 +1,16 @@
 //! Moves a tensor between any two layouts of ranges in one all-to-all: each rank sends each other
 //! the block where its share meets that rank's new share.
 
-use std::collections::HashMap;
-use std::ops::Range;
-
 use candle_core::{Shape, Tensor};
+use std::collections::HashMap;
 
 use super::spec::Spec;
 use crate::comm::Communicator;
 use crate::error::Result;
 use crate::local::copy::join;
-use crate::local::host;
+use crate::local::device::zeros;
 use crate::local::rows::Rows;
-use crate::sharding::{Sharding, grid, overlap};
-
-/// A range of every dim.
-pub(super) type Block = Vec<Range<usize>>;
+use crate::sharding::{Block, Sharding, grid, overlap};
 
 /// This rank's share under `to`, from its share under `from`.
 ///
@@ -28,7 +23,7 @@ pub(super) fn move_blocks(
     to: &Spec,
 ) -> Result<Tensor> {
     let (sources, targets) = (coordinates(comm, from), coordinates(comm, to));
-    let (me, nothing) = (comm.rank(), host::zeros(0, share.dtype(), share.device())?);
+    let (me, nothing) = (comm.rank(), zeros(0, share.dtype(), share.device())?);
     let at = |spec: &Spec, coordinate: &[usize]| block(spec.dims(), spec.sharding(), coordinate);
     let (held, wanted) = (at(from, &sources[me]), at(to, &targets[me]));
     let mut parts = vec![nothing; comm.size()];
@@ -44,7 +39,7 @@ pub(super) fn move_blocks(
     }
     let received = comm.all_to_all_into(&parts, &shapes)?;
     if to.local_shape().elem_count() == 0 {
-        return host::zeros(to.local_shape(), share.dtype(), share.device());
+        return zeros(to.local_shape(), share.dtype(), share.device());
     }
     let pieces = sources
         .iter()

@@ -10,8 +10,8 @@ use crate::error::{Result, ensure};
 use crate::fingerprint::fingerprint;
 use crate::local::checksum::checksum;
 use crate::local::copy::compact;
-use crate::local::host;
-use crate::local::rows::with_len;
+use crate::local::device::zeros;
+use crate::local::dims::with_len;
 use crate::sharding::{Placement, Sharding, Split, grid};
 use crate::world::Mesh;
 
@@ -51,7 +51,7 @@ impl ShardTensor {
                 .then(|| checksum(&local))
                 .transpose()?,
         };
-        let offers = comm.share(OP, &offer)?;
+        let offers = comm.all_gather_object(OP, &offer)?;
         let first = &offers[0];
         for (offer, rank) in offers.iter().zip(mesh.ranks()) {
             let other = mesh.ranks()[0];
@@ -128,18 +128,18 @@ impl ShardTensor {
         let lineage = fingerprint((comm.serial(OP)?, target.fingerprint()));
         let _scope = Scope::enter(OP, lineage);
         let source = if target.sharding().is_sharded() {
-            let nothing = || host::zeros(with_len(target.dims(), 0, 0), dtype, device);
+            let nothing = || zeros(with_len(target.dims(), 0, 0), dtype, device);
             Self::from_share(full.map_or_else(nothing, Ok)?, target.at_root(OP, root)?)?
         } else {
             let everywhere = target.with_sharding(OP, target.sharding().reduced())?;
             Self::from_share(comm.broadcast(full.as_ref(), root)?, everywhere)?
         };
-        let mut spread = source.moved(&target)?;
+        let mut moved = source.moved(&target)?;
         if !target.sharding().is_replicated() {
             // Between threads a share would be a view, which keeps the whole alive.
-            spread.local = compact(&spread.local)?;
+            moved.local = compact(&moved.local)?;
         }
-        Ok(spread.with_lineage(lineage))
+        Ok(moved.with_lineage(lineage))
     }
 }
 

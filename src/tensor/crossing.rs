@@ -9,12 +9,12 @@ use std::ops::Range;
 
 use candle_core::{DType, Shape, Tensor};
 
-use super::blocks::{Block, block, cut, join_blocks, meeting};
+use super::blocks::{block, cut, join_blocks, meeting};
 use crate::error::Result;
 use crate::local::copy::{join, reshape};
-use crate::local::host;
+use crate::local::device::zeros;
 use crate::local::rows::Rows;
-use crate::sharding::{Sharding, Split, grid, overlap};
+use crate::sharding::{Block, Sharding, Split, grid, overlap};
 use crate::world::Mesh;
 
 /// A mesh with a sharding that has only ranges and replicas. The caller need not be in it.
@@ -101,11 +101,11 @@ impl Crossing {
         let (pieces, len) = stream(&sources, &target);
         if len == 0 {
             let dims = self.to.sharding.share_dims(&self.dims, here);
-            return host::zeros(dims, self.dtype, world.device());
+            return zeros(dims, self.dtype, world.device());
         }
         let team = mesh.comm_along(&self.to.axes().1)?;
         let slice = Split::even(len, team.size()).span(team.rank());
-        let mut runs = vec![host::zeros(0, self.dtype, world.device())?];
+        let mut runs = vec![zeros(0, self.dtype, world.device())?];
         for (from, _) in pieces.iter().flat_map(|piece| piece.messages(&slice)) {
             runs.push(world.comm().recv_over(op, link, from)?);
         }

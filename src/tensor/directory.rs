@@ -10,9 +10,10 @@ use crate::error::Result;
 use crate::fingerprint::fingerprint;
 use crate::local::binary::Binary;
 use crate::local::copy::{flatten, to_device};
-use crate::local::ids::{sequence, with_each};
-use crate::local::memory::with_room;
-use crate::local::rows::{Rows, id_tensor, into_id_tensor, tensor_ids};
+use crate::local::ids::{id_tensor, into_id_tensor, sequence, tensor_ids};
+use crate::local::indices::with_each;
+use crate::local::memory::with_capacity;
+use crate::local::rows::Rows;
 use crate::sharding::{Scatter, Split};
 
 impl Split {
@@ -34,7 +35,8 @@ impl Split {
     pub fn scattered(comm: &Communicator, ids: Vec<usize>) -> Result<Self> {
         const OP: &str = "scattered";
         let _scope = Scope::enter(OP, 0);
-        let lists = comm.share("the lengths of the lists", &(ids.len(), fingerprint(&ids)))?;
+        let lists =
+            comm.all_gather_object("the lengths of the lists", &(ids.len(), fingerprint(&ids)))?;
         let shares: Vec<usize> = lists.iter().map(|&(len, _)| len).collect();
         let laid_out = Self::from_shares(&shares);
         let (len, me) = (laid_out.len(), comm.rank());
@@ -59,7 +61,7 @@ impl Split {
                 (run, position) = (&run[len..], position + len);
             }
         }
-        let (mut directory, mut complaint) = (with_room(pages.share(me))?, None);
+        let (mut directory, mut complaint) = (with_capacity(pages.share(me))?, None);
         directory.resize(pages.share(me), usize::MAX);
         for &[first, position, len] in
             exchange_ids(comm, &entries)?.iter().flat_map(|entries| entries.as_chunks().0)

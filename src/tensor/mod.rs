@@ -6,6 +6,7 @@ mod create;
 mod crossing;
 mod diagram;
 pub(crate) mod directory;
+mod node;
 mod read;
 mod redistribute;
 mod route;
@@ -16,7 +17,7 @@ mod stripes;
 pub(crate) mod tape;
 
 pub(crate) use directory::exchange_ids;
-pub use route::Route;
+pub use route::{PendingRows, Route};
 pub use row_store::RowStore;
 pub use shard_tensor::ShardTensor;
 pub(crate) use shard_tensor::refused;

@@ -7,7 +7,7 @@ use super::shard_tensor::{ShardTensor, refused};
 use crate::comm::Scope;
 use crate::error::{Result, ensure};
 use crate::local::copy::{compact, to_host};
-use crate::local::memory::check_room;
+use crate::local::memory::check_allocation;
 
 impl ShardTensor {
     /// This rank's share, off the tape. Does not communicate, and so refuses a `Partial` tensor.
@@ -15,15 +15,21 @@ impl ShardTensor {
         ensure!(
             !self.sharding().is_partial(),
             "to_local",
-            "{self} holds terms, not values; redistribute it first"
+            "{self} holds terms, not values; redistribute it first, or take `to_term`"
         );
         Ok(self.local.clone())
+    }
+
+    /// This rank's share, off the tape, also of a `Partial` tensor: then it is this rank's term, in f32
+    /// if the tensor is a 16-bit sum. [`from_share`](Self::from_share) takes it back. Does not communicate.
+    pub fn to_term(&self) -> Tensor {
+        self.local.clone()
     }
 
     /// The global index of each local row along a dim. Does not communicate.
     pub fn global_ids(&self, dim: impl Dim) -> Result<Vec<usize>> {
         let dim = self.dim_index("global_ids", dim)?;
-        check_room(self.local.dims()[dim].saturating_mul(size_of::<usize>()))?;
+        check_allocation(self.local.dims()[dim].saturating_mul(size_of::<usize>()))?;
         Ok(self.spec.global_ids(dim))
     }
 
@@ -75,7 +81,7 @@ impl ShardTensor {
             op,
             "{self} is not replicated; call `full_tensor` on every rank for the whole, or `to_local` for this rank's share"
         );
-        check_room(self.spec.bytes())?;
+        check_allocation(self.spec.bytes())?;
         // candle panics on some empty views.
         let whole = if self.elem_count() == 0 { &compact(&self.local)? } else { &self.local };
         read(&to_host(whole)?).map_err(|error| refused(op, error))

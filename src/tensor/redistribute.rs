@@ -12,10 +12,11 @@ use crate::error::{Result, ensure};
 use crate::fingerprint::fingerprint;
 use crate::local::cast::cast;
 use crate::local::copy::join;
+use crate::local::dims::with_len;
 use crate::local::fill::identity;
-use crate::local::ids::Indices;
+use crate::local::indices::Indices;
 use crate::local::kernel::Movable;
-use crate::local::rows::{Rows, with_len};
+use crate::local::rows::Rows;
 use crate::sharding::{Along, ReduceOp, Sharding, Split};
 
 const OP: &str = "redistribute";

@@ -7,15 +7,16 @@ use candle_core::{Shape, Tensor};
 
 use super::shard_tensor::ShardTensor;
 use super::spec::Spec;
-use crate::comm::{Communicator, Scope};
+use crate::comm::{Communicator, Pending, Scope};
 use crate::error::{Error, Result, ensure};
 use crate::fingerprint::fingerprint;
+use crate::local::add_rows::Adder;
 use crate::local::binary::Binary;
-use crate::local::cast::cast;
+use crate::local::cast::{cast, widen};
 use crate::local::copy::{compact, join, to_device};
-use crate::local::ids::{Indices, with_each};
-use crate::local::number::widen;
-use crate::local::rows::{Adder, Rows, cut, part_of, with_len};
+use crate::local::dims::{part_of, with_len};
+use crate::local::indices::{Indices, with_each};
+use crate::local::rows::{Rows, cut};
 use crate::local::sort::locate;
 use crate::sharding::{Split, overlap};
 
@@ -96,7 +97,7 @@ impl Route {
         let local = with_each(&join(&asked, 0)?, Binary::Sub, own.start)?;
         let mut sends = Rows::runs(&local, Split::from_shares(&lens(&asked)).offsets())?;
         let (sent, wanted_here) = (local.elem_count(), wanted.len());
-        let all = comm.share(OP, &[sent, wanted_here])?;
+        let all = comm.all_gather_object(OP, &[sent, wanted_here])?;
         let [most_sent, most_wanted] =
             [0, 1].map(|at| all.iter().map(|rank| rank[at]).max().unwrap_or(0));
         let rounds =
@@ -149,6 +150,21 @@ impl Route {
     /// The rows that this rank wanted, of a tensor whose `dim` is split as the route's was.
     #[track_caller]
     pub fn forward(&self, tensor: &ShardTensor, dim: usize) -> Result<Tensor> {
+        self.check(tensor, dim)?;
+        let _scope = Scope::enter(OP, tensor.lineage);
+        self.gather(&tensor.to_local()?, dim)
+    }
+
+    /// Begins [`forward`](Self::forward), and returns while the rows travel. If many ranks want the
+    /// same rows, those travel in rounds, and only during the wait.
+    #[track_caller]
+    pub fn start(&self, tensor: &ShardTensor, dim: usize) -> Result<PendingRows<'_>> {
+        self.check(tensor, dim)?;
+        let _scope = Scope::enter(OP, tensor.lineage);
+        Ok(PendingRows { lineage: tensor.lineage, ..self.start_gather(&tensor.to_local()?, dim)? })
+    }
+
+    fn check(&self, tensor: &ShardTensor, dim: usize) -> Result<()> {
         let axis = tensor
             .sharding()
             .axis_of(dim)
@@ -164,8 +180,7 @@ impl Route {
             OP,
             "the route and the tensor are of different worlds"
         );
-        let _scope = Scope::enter(OP, tensor.lineage);
-        self.gather(&tensor.to_local()?, dim)
+        Ok(())
     }
 
     /// Adds a row for each that this rank wanted into its owner, and gives this rank's share of the
@@ -226,22 +241,15 @@ impl Route {
         Ok(pieces.concat())
     }
 
-    /// Begins [`gather`](Self::gather), and gives the function that waits for the rows.
-    pub(crate) fn start<'a>(
-        &'a self,
-        share: &'a Tensor,
-        dim: usize,
-    ) -> Result<impl FnOnce() -> Result<Tensor> + 'a> {
+    /// [`start`](Self::start) on a share.
+    pub(crate) fn start_gather(&self, share: &Tensor, dim: usize) -> Result<PendingRows<'_>> {
         let begin = || {
             let _scope = self.scope(share, dim);
             let (parts, shapes) = self.round(0, share, dim)?;
             self.comm.start_all_to_all(&parts, &shapes)
         };
         let pending = (self.rounds == 1).then(begin).transpose()?;
-        Ok(move || match pending {
-            Some(pending) => self.places.select(&join(&pending.wait()?, dim)?, dim),
-            None => self.gather(share, dim),
-        })
+        Ok(PendingRows { route: self, share: share.clone(), dim, lineage: 0, pending })
     }
 
     fn sends_in(&self, round: usize) -> Result<Vec<Rows>> {
@@ -259,6 +267,29 @@ impl Route {
     /// Makes headers tell routes apart, and rows of different shapes.
     fn scope(&self, rows: &Tensor, dim: usize) -> Scope {
         Scope::enter(OP, fingerprint((self.serial, dim, with_len(rows.dims(), dim, 0))))
+    }
+}
+
+/// The rows of a [`Route`] that has been [started](Route::start).
+#[must_use = "the rows arrive through `wait`"]
+pub struct PendingRows<'a> {
+    route: &'a Route,
+    share: Tensor,
+    dim: usize,
+    lineage: u64,
+    pending: Option<Pending>,
+}
+
+impl PendingRows<'_> {
+    /// The rows that this rank wanted. Every rank of the route waits, in the same order.
+    #[track_caller]
+    pub fn wait(self) -> Result<Tensor> {
+        let Self { route, share, dim, lineage, pending } = self;
+        let _scope = Scope::enter(OP, lineage);
+        match pending {
+            Some(pending) => route.places.select(&join(&pending.wait()?, dim)?, dim),
+            None => route.gather(&share, dim),
+        }
     }
 }
 

@@ -9,7 +9,9 @@ use super::spec::Spec;
 use crate::comm::{Scope, Window};
 use crate::error::{Error, Result, ensure};
 use crate::local::copy::to_host;
-use crate::local::rows::{Rows, id_tensor, tensor_ids, with_len};
+use crate::local::dims::with_len;
+use crate::local::ids::{id_tensor, tensor_ids};
+use crate::local::rows::Rows;
 use crate::local::sort::distinct;
 use crate::sharding::{Placement, Split};
 

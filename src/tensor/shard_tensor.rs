@@ -5,8 +5,8 @@ use std::fmt;
 use candle_core::shape::Dim;
 use candle_core::{DType, Device, Shape, Tensor};
 
+use super::node::Edge;
 use super::spec::Spec;
-use super::tape::Edge;
 use crate::error::{Error, Result};
 use crate::local::cast::cast;
 use crate::local::copy::{compact, to_device};
@@ -25,7 +25,7 @@ pub struct ShardTensor {
     /// A hash of how the tensor came about. Ranks compare it before they communicate.
     pub(crate) lineage: u64,
     /// Where its gradient goes, if it is on the tape.
-    pub(crate) edge: Option<Edge>,
+    pub(crate) edge: Option<Edge<Self>>,
 }
 
 impl ShardTensor {

@@ -8,7 +8,8 @@ use candle_core::{Shape, Tensor};
 use crate::comm::Communicator;
 use crate::error::Result;
 use crate::local::copy::join;
-use crate::local::rows::{Rows, with_len};
+use crate::local::dims::with_len;
+use crate::local::rows::Rows;
 use crate::sharding::Split;
 
 /// This rank's share of `len` elements under the second split of a row, from that under the first.

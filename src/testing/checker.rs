@@ -23,6 +23,7 @@ use crate::world::{Launcher, Mesh, World};
 #[derive(Clone, Debug)]
 #[must_use = "nothing happens until `check`"]
 pub struct Checker {
+    launcher: Launcher,
     ranks: Vec<usize>,
     layouts: usize,
     seed: u64,
@@ -59,6 +60,7 @@ impl Outcome {
 impl Default for Checker {
     fn default() -> Self {
         Self {
+            launcher: Launcher::new().threads(),
             ranks: vec![2, 3, 4],
             layouts: 8,
             seed: 0,
@@ -73,6 +75,12 @@ impl Checker {
     /// A checker for 8 layouts on each of 2, 3 and 4 ranks.
     pub fn new() -> Self {
         Self::default()
+    }
+
+    /// Sets how jobs are launched; the default is always on threads. With `Launcher::new()` under
+    /// `mpirun`, the processes are the ranks, in place of the rank counts.
+    pub fn launcher(self, launcher: Launcher) -> Self {
+        Self { launcher, ..self }
     }
 
     /// Sets the rank counts.
@@ -115,7 +123,7 @@ impl Checker {
     }
 
     fn check_function(&self, inputs: &[Tensor], f: Function) -> Result<Report> {
-        let (expected, ops) = alone(|mesh| {
+        let (expected, ops) = self.alone(|mesh| {
             let (outcome, profile) = profile(|| self.run(&place(inputs, mesh, false)?, f));
             let dispatched =
                 profile.rows().iter().filter(|row| !matches!(row.handler, None | Some("gradient")));
@@ -123,14 +131,23 @@ impl Checker {
         })?;
         let noise = self.noise(inputs, &expected, f)?;
         self.check_slopes(inputs, (&expected, &noise), f)?;
-        for &ranks in &self.ranks {
-            launcher(ranks).run(|world| {
+        let counts = match self.launcher.mpi_launcher()? {
+            Some(_) => vec![None],
+            None => self.ranks.iter().copied().map(Some).collect(),
+        };
+        for ranks in counts {
+            self.launcher.clone().ranks(ranks).checks(true).run(|world| {
                 (0..self.layouts).try_for_each(|turn| {
                     self.check_layout(inputs, (&expected, &noise), world, turn, f)
                 })
             })?;
         }
         Ok(Report { value: expected.value, ops })
+    }
+
+    fn alone<T: Send>(&self, job: impl Fn(&Mesh) -> Result<T> + Sync) -> Result<T> {
+        let launcher = self.launcher.clone().threads().ranks(1).checks(true);
+        Ok(launcher.run(|world| job(&world.mesh()))?.swap_remove(0))
     }
 
     fn check_layout(
@@ -194,7 +211,7 @@ impl Checker {
                 inputs.iter().map(|input| jostle(input, seed)).collect::<Result<Vec<_>>>()?;
             // The function may refuse them. On a rank of its own that ends nothing else.
             let shaken = Self { jostled: Some(!seed), ..self.clone() };
-            let moved = alone(|mesh| shaken.run(&place(&jostled, mesh, false)?, f));
+            let moved = self.alone(|mesh| shaken.run(&place(&jostled, mesh, false)?, f));
             let Ok(moved) = moved else { continue };
             for ((noise, one), other) in
                 noise.iter_mut().zip(outcome.tensors()).zip(moved.tensors())
@@ -224,7 +241,7 @@ impl Checker {
         let check = |inputs: &[Tensor], outcome: &Outcome, inner: DType| {
             let weights = elements(&weights(outcome.value.dims()))?;
             let here = (&outcome.value, self.noise(inputs, outcome, f)?[0], epsilon(inner));
-            alone(|mesh| {
+            self.alone(|mesh| {
                 check_slopes(inputs, here, &outcome.gradients, &weights, &|inputs| {
                     value(inputs, mesh)
                 })
@@ -239,7 +256,7 @@ impl Checker {
         };
         let is_narrow = |input: &Tensor| input.dtype().is_float() && input.dtype() != DType::F64;
         let exact = widened(1.)?;
-        let run = || alone(|mesh| self.run(&place(&exact, mesh, false)?, f)).ok();
+        let run = || self.alone(|mesh| self.run(&place(&exact, mesh, false)?, f)).ok();
         let wide = inputs.iter().any(is_narrow).then(run).flatten();
         let Some(wide) = wide.filter(|wide| wide.value.dtype() == DType::F64) else {
             return check(inputs, outcome, DType::F64);
@@ -247,7 +264,7 @@ impl Checker {
         if let Err(error) = check(&exact, &wide, DType::F64) {
             // It may compute in narrower floats and cast back. Then it is flat below their last place.
             let slopes = |step: f64| {
-                let there = alone(|mesh| value(&widened(1. + step)?, mesh))?;
+                let there = self.alone(|mesh| value(&widened(1. + step)?, mesh))?;
                 elements(&there.sub(&wide.value)?.affine(1. / step, 0.)?)
             };
             let (fine, coarse) = (slopes(1e-10)?, slopes(1e-5)?);
@@ -325,14 +342,6 @@ fn weights(dims: &[usize]) -> Tensor {
 }
 
 /// Runs a job of one rank.
-fn alone<T: Send>(job: impl Fn(&Mesh) -> Result<T> + Sync) -> Result<T> {
-    Ok(launcher(1).run(|world| job(&world.mesh()))?.swap_remove(0))
-}
-
-fn launcher(ranks: usize) -> Launcher {
-    Launcher::new().threads().ranks(ranks).checks(true)
-}
-
 /// Each float moved by up to two of its last places.
 fn jostle(input: &Tensor, seed: u64) -> Result<Tensor> {
     if input.dtype().is_int() || input.elem_count() == 0 {

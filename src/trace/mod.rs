@@ -4,6 +4,7 @@
 //! Without a subscriber, [`profile`] sums them in a table, and
 //! [`Launcher::trace`](crate::Launcher::trace) writes them to a timeline.
 
+mod activity;
 mod profile;
 mod recorder;
 mod site;

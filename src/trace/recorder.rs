@@ -3,20 +3,13 @@
 use std::cell::RefCell;
 use std::time::{Duration, Instant};
 
+use super::activity::Activity;
 use super::profile::{Profile, Row};
 use super::timeline::Timeline;
 
 thread_local! {
     static RECORDER: RefCell<Recorder> =
         const { RefCell::new(Recorder { open: Vec::new(), profiles: Vec::new(), timeline: None }) };
-}
-
-/// What a span stands for.
-#[derive(Clone, Copy)]
-pub(super) struct Work {
-    pub name: &'static str,
-    pub handler: Option<&'static str>,
-    pub communicates: bool,
 }
 
 struct Recorder {
@@ -26,7 +19,7 @@ struct Recorder {
 }
 
 struct Open {
-    work: Work,
+    activity: Activity,
     start: Instant,
     /// The time of the spans within it that have rows of their own.
     nested: Duration,
@@ -36,12 +29,18 @@ struct Open {
 }
 
 /// Opens a span and gives true, unless nobody listens.
-pub(super) fn begin(work: Work) -> bool {
+pub(super) fn begin(activity: Activity) -> bool {
     RECORDER.with_borrow_mut(|recorder| {
         let wanted = !recorder.profiles.is_empty() || recorder.timeline.is_some();
         if wanted {
             let (start, zero) = (Instant::now(), Duration::ZERO);
-            recorder.open.push(Open { work, start, nested: zero, bytes: 0, communicating: zero });
+            recorder.open.push(Open {
+                activity,
+                start,
+                nested: zero,
+                bytes: 0,
+                communicating: zero,
+            });
         }
         wanted
     })
@@ -50,22 +49,24 @@ pub(super) fn begin(work: Work) -> bool {
 /// Closes the innermost span, which itself sent so many bytes.
 pub(super) fn end(sent: u64) {
     RECORDER.with_borrow_mut(|Recorder { open, profiles, timeline }| {
-        let Some(Open { work, start, nested, bytes, communicating }) = open.pop() else { return };
+        let Some(Open { activity, start, nested, bytes, communicating }) = open.pop() else {
+            return;
+        };
         let elapsed = start.elapsed();
         if let Some(timeline) = timeline {
-            timeline.add(work, start, elapsed, sent);
+            timeline.add(activity, start, elapsed, sent);
         }
-        let communicating = if work.communicates { elapsed } else { communicating };
+        let communicating = if activity.communicates { elapsed } else { communicating };
         match open.last_mut() {
             // Steps that bypass the registry count for the op that they serve.
-            Some(outer) if work.handler.is_none() => {
+            Some(outer) if activity.handler.is_none() => {
                 outer.nested += nested;
                 outer.bytes += bytes + sent;
                 outer.communicating += communicating;
             }
             outer => {
                 outer.into_iter().for_each(|outer| outer.nested += elapsed);
-                let (op, handler, time) = (work.name, work.handler, elapsed - nested);
+                let (op, handler, time) = (activity.name, activity.handler, elapsed - nested);
                 let row = Row { op, handler, calls: 1, bytes: bytes + sent, time, communicating };
                 profiles.iter_mut().for_each(|profile| profile.add(&row));
             }

@@ -1,8 +1,9 @@
-//! A stretch of a rank's work, as the user's source, a subscriber and the recorder see it.
+//! A stretch of a rank's activity, as the user's source, a subscriber and the recorder see it.
 
 use tracing::span::EnteredSpan;
 
-use super::recorder::{self, Work};
+use super::activity::Activity;
+use super::recorder::{self};
 use super::site::Visit;
 
 /// Lasts until it is dropped.
@@ -18,20 +19,20 @@ impl Span {
     #[track_caller]
     pub fn op(op: &'static str, handler: Option<&'static str>) -> Self {
         let span = tracing::debug_span!(target: "shardtensor", "op", op, handler);
-        Self::begin(span, Work { name: op, handler, communicates: false })
+        Self::begin(span, Activity { name: op, handler, communicates: false })
     }
 
     #[track_caller]
     pub fn comm(call: &'static str) -> Self {
         let bytes = tracing::field::Empty;
         let span = tracing::debug_span!(target: "shardtensor", "comm", call, bytes);
-        Self::begin(span, Work { name: call, handler: None, communicates: true })
+        Self::begin(span, Activity { name: call, handler: None, communicates: true })
     }
 
     #[track_caller]
-    fn begin(span: tracing::Span, work: Work) -> Self {
+    fn begin(span: tracing::Span, activity: Activity) -> Self {
         let _visit = Visit::begin();
-        Self { recorded: recorder::begin(work), bytes: 0, subscribed: span.entered(), _visit }
+        Self { recorded: recorder::begin(activity), bytes: 0, subscribed: span.entered(), _visit }
     }
 
     /// Notes the payload that this span sent.

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant, SystemTime};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
-use super::recorder::Work;
+use super::activity::Activity;
 use super::site::Site;
 use crate::error::say;
 
@@ -56,17 +56,23 @@ impl Timeline {
         Ok(timeline)
     }
 
-    pub(super) fn add(&mut self, work: Work, start: Instant, elapsed: Duration, bytes: u64) {
+    pub(super) fn add(
+        &mut self,
+        activity: Activity,
+        start: Instant,
+        elapsed: Duration,
+        bytes: u64,
+    ) {
         let micros = |time: Duration| time.as_nanos() as f64 / 1e3;
         let source = Site::current().map(|site| site.to_string());
-        let (category, args) = if work.communicates {
+        let (category, args) = if activity.communicates {
             ("comm", json!({"bytes": bytes, "source": source}))
         } else {
-            ("op", json!({"handler": work.handler, "source": source}))
+            ("op", json!({"handler": activity.handler, "source": source}))
         };
         let (ts, dur) = (micros(start - self.opened.0 + self.opened.1), micros(elapsed));
         self.push(
-            json!({"ph": "X", "name": work.name, "cat": category, "ts": ts, "dur": dur, "args": args}),
+            json!({"ph": "X", "name": activity.name, "cat": category, "ts": ts, "dur": dur, "args": args}),
         );
         if self.events.len() > BATCH.0 || self.written.elapsed() > BATCH.1 {
             self.flush(Duration::ZERO);

@@ -1,20 +1,15 @@
-//! Counts random draws, so that every rank names the same stream for the same draw.
+//! Counts random draws.
 
 use std::collections::HashMap;
 
-use super::mesh::Mesh;
-use super::rank::World;
-use crate::fingerprint::fingerprint;
-use crate::local::generate::Stream;
-
 /// A seed, and how often it has drawn. Checkpoints hold these, so their streams must never change.
-type Counter = (u64, u64);
+pub(super) type Counter = (u64, u64);
 
 /// A random layer's first seed, and its id.
 pub(crate) type LayerKey = (u64, u64);
 
 /// Stands for the seed until a program sets one. Checkpoints hold it too.
-const UNSEEDED: u64 = 0xa6c5_3f1d_97e2_48b3;
+pub(super) const UNSEEDED: u64 = 0xa6c5_3f1d_97e2_48b3;
 
 #[derive(Clone)]
 pub(crate) struct Draws {
@@ -23,80 +18,12 @@ pub(crate) struct Draws {
     /// Where a mesh starts that has not drawn yet.
     pub start: Counter,
     pub layers: HashMap<LayerKey, Counter>,
-    calls: HashMap<u64, u64>,
+    pub(super) calls: HashMap<u64, u64>,
 }
 
 impl Default for Draws {
     fn default() -> Self {
         let (meshes, layers, calls) = Default::default();
         Self { meshes, start: (UNSEEDED, 0), layers, calls }
-    }
-}
-
-/// `default` is the seed if none was set.
-fn advance((seed, count): &mut Counter, default: u64) -> Stream {
-    *count = count.wrapping_add(1);
-    Stream(fingerprint((if *seed == UNSEEDED { default } else { *seed }, *count)))
-}
-
-/// The seed of an unseeded mesh. That of a row or a column of the world does not depend on its
-/// length, so that a stage draws the same numbers on any ranks. The first row has the world's, as
-/// which it may resume.
-fn own_seed(ranks: &[usize], world: usize) -> u64 {
-    let Some(&first) = ranks.first() else { return 0 };
-    let (len, count) = (ranks.len(), world / ranks.len());
-    let steps_by = |step| len * count == world && ranks.array_windows().all(|[a, b]| b - a == step);
-    if steps_by(1) && first % len == 0 {
-        if first == 0 { 0 } else { fingerprint(("row", count, first / len)) }
-    } else if steps_by(count) {
-        fingerprint(("column", count, first))
-    } else {
-        fingerprint(ranks)
-    }
-}
-
-impl World {
-    pub(crate) fn next_stream(&self, layer: LayerKey) -> Stream {
-        advance(self.draws().layers.entry(layer).or_insert((layer.0, 0)), 0)
-    }
-
-    /// Numbers the calls of a layer from 1. A call that is recomputed gets its old number.
-    pub(crate) fn next_call(&self, source: u64) -> u64 {
-        *self.draws().calls.entry(source).and_modify(|count| *count += 1).or_insert(1)
-    }
-}
-
-impl Mesh {
-    /// Restarts the random numbers of `rand`, `randn` and `dropout`. Does not communicate, but
-    /// every rank must call it.
-    ///
-    /// Draws are counted for each set of ranks, and the seed also holds for those that have not drawn
-    /// yet. Until one is set, a mesh of all ranks has seed 0, and sub-meshes that share no rank
-    /// have different seeds.
-    pub fn set_seed(&self, seed: u64) {
-        let mut draws = self.world().draws();
-        draws.meshes.insert(self.source(), (seed, 0));
-        draws.start = (seed, 0);
-    }
-
-    pub(crate) fn next_stream(&self) -> Stream {
-        let mut draws = self.world().draws();
-        let (start, ranks) = (draws.start, self.source());
-        let default = own_seed(&ranks, self.world().size());
-        advance(draws.meshes.entry(ranks).or_insert(start), default)
-    }
-
-    /// The stream of a layer that was given no seed. It differs between unseeded sub-meshes.
-    pub(crate) fn own_stream(&self, stream: Stream) -> Stream {
-        let (draws, ranks) = (self.world().draws(), self.source());
-        let is_seeded = draws.meshes.get(&ranks).unwrap_or(&draws.start).0 != UNSEEDED;
-        if is_seeded { stream } else { Stream(stream.0 ^ own_seed(&ranks, self.world().size())) }
-    }
-
-    fn source(&self) -> Vec<usize> {
-        let whole = self.size() == self.world().size();
-        let mut ranks = if whole { Vec::new() } else { self.ranks().to_vec() };
-        ranks.sort_unstable();
-        ranks
     }
 }

@@ -1,133 +1,186 @@
-//! Runs a program on ranks, and makes them fail together.
+//! The ranks of a process, which run programs and fail together.
 
-use std::any::Any;
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::fmt;
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::thread;
 use std::time::Duration;
 
-use super::observe::Observers;
-use super::rank::World;
-use crate::comm::{
-    Communicator, Endpoint, Seat, Sentry, Settings, Threads, Transport, Watchdog, last_words,
-};
-use crate::error::{Error, Result};
+use parking_lot::Mutex;
+
+use super::rank::{Options, Rank, Refusal, Run, no_thread};
+use super::view::World;
+use crate::comm::{Transport, report_fatal, report_waiting};
+use crate::error::{Result, ensure};
 
 /// How long the threads of a failed job get to notice.
 const GRACE: Duration = Duration::from_secs(5);
 
-/// As much as a main thread has, where people are used to running their programs.
-const STACK: usize = 8 << 20;
-
-type Program<'a, T> = &'a (dyn Fn(&World) -> Result<T> + Sync);
-
-/// What a launcher has decided for each rank.
-pub(super) struct Job {
-    pub settings: Settings,
-    pub threads: Option<usize>,
-    pub observers: Observers,
+/// Ranks whose [`World`]s, and so whose tensors, last from one closure to the next. It is what a
+/// server or a notebook keeps, and [`Launcher::start`](crate::Launcher::start) makes it.
+///
+/// Under MPI every process makes the same calls. Between them the job calls no MPI and catches no
+/// signal. Dropping it [finishes](Self::finish) it.
+///
+/// ```
+/// # use shardtensor::{Launcher, Placement::Shard, ShardTensor};
+/// let mut job = Launcher::new().ranks(2).embedded().start()?;
+/// let x = job.run(|world| ShardTensor::arange(0f32, 4., &world.mesh(), &[Shard(0)]))?;
+/// let sums = job.run_each(&x, |_, x| x.sum_all()?.to_scalar::<f32>())?;
+/// assert_eq!(sums, [6., 6.]);
+/// job.finish()?;
+/// # Ok::<(), shardtensor::Error>(())
+/// ```
+pub struct Job {
+    /// Those of this process. None are left once the job has ended.
+    ranks: Vec<Rank>,
+    options: Options,
+    failure: Option<String>,
 }
 
-pub(super) fn on_threads<T: Send>(ranks: usize, job: &Job, program: Program<T>) -> Result<Vec<T>> {
+impl Job {
+    pub(super) fn new(transports: Vec<Box<dyn Transport>>, options: Options) -> Self {
+        let ranks = transports.into_iter().map(|transport| Rank::new(transport, options.settings));
+        Self { ranks: ranks.collect(), options, failure: None }
+    }
+
+    /// Runs `program` on every rank, and gives one result for each rank of this process.
+    ///
+    /// If all ranks return the same [`Invalid`](crate::Error::Invalid) or [`File`](crate::Error::File)
+    /// error, and [checks](crate::Launcher::checks) are on, the job goes on. Any other error or a
+    /// panic ends it, as for [`Launcher::run`](crate::Launcher::run).
+    pub fn run<T: Send>(&mut self, program: impl Fn(&World) -> Result<T> + Sync) -> Result<Vec<T>> {
+        self.collect(false, &|_, world| program(world))
+    }
+
+    /// [`run`](Self::run), with an item for each rank of this process, such as the results of an
+    /// earlier run or references to them.
+    pub fn run_each<S: Send, T: Send>(
+        &mut self,
+        items: impl IntoIterator<Item = S>,
+        program: impl Fn(&World, S) -> Result<T> + Sync,
+    ) -> Result<Vec<T>> {
+        self.check_running()?;
+        let ranks = self.ranks.len();
+        let items = Mutex::new(Vec::from_iter(items.into_iter().take(ranks + 1).map(Some)));
+        let fits = items.lock().len() == ranks;
+        self.collect(false, &|place, world| {
+            ensure!(
+                fits,
+                "run_each",
+                "needs one item for each of the {ranks} ranks of this process"
+            );
+            let item = items.lock()[place].take();
+            program(world, item.expect("a rank runs once"))
+        })
+    }
+
+    /// Whether it can run again: no error has ended it.
+    pub fn is_running(&self) -> bool {
+        !self.ranks.is_empty()
+    }
+
+    /// Ends the job. It is an error if a tensor was sent and never received.
+    pub fn finish(mut self) -> Result<()> {
+        self.execute(true, &|_, _| Ok(()))
+    }
+
+    pub(super) fn collect<T: Send>(
+        &mut self,
+        is_last: bool,
+        program: &(dyn Fn(usize, &World) -> Result<T> + Sync),
+    ) -> Result<Vec<T>> {
+        let results = Mutex::new(Vec::from_iter(self.ranks.iter().map(|_| None)));
+        self.execute(is_last, &|place, world| {
+            program(place, world).map(|result| results.lock()[place] = Some(result))
+        })?;
+        Ok(results.into_inner().into_iter().flatten().collect())
+    }
+
+    fn check_running(&self) -> Result<()> {
+        let failure = self.failure.as_deref().unwrap_or_default();
+        ensure!(self.is_running(), "run", "the job has failed, so start another: {failure}");
+        Ok(())
+    }
+
+    fn execute(
+        &mut self,
+        is_last: bool,
+        program: &(dyn Fn(usize, &World) -> Result<()> + Sync),
+    ) -> Result<()> {
+        self.check_running()?;
+        let run = Run { options: &self.options, program, is_last };
+        let result = match &mut self.ranks[..] {
+            [rank] => rank.run(0, run),
+            ranks => on_threads(ranks, run),
+        };
+        if is_last || result.is_err() {
+            self.failure = result.as_ref().err().map(ToString::to_string);
+            self.release();
+        }
+        result?.map_or(Ok(()), Err)
+    }
+
+    /// One rank's abort of NCCL may wait for another's, so each gets a thread.
+    fn release(&mut self) {
+        thread::scope(|scope| {
+            for watchdog in self.ranks.drain(..).filter_map(|mut rank| rank.watchdog.take()) {
+                scope.spawn(|| drop(watchdog));
+            }
+        });
+    }
+}
+
+fn on_threads(ranks: &mut [Rank], run: Run) -> Result<Refusal> {
     let (sender, finished) = channel();
     thread::scope(|scope| {
         // No rank starts unless all have a thread, or it would wait for the others.
-        let spawn = |_| {
-            let (sender, (start, started)) = (sender.clone(), channel::<Threads>());
-            let run = move || {
-                let Ok(transport) = started.recv() else { return };
-                // The receiver outlives the threads.
-                let _ = sender.send((transport.rank(), on_rank(Box::new(transport), job, program)));
-            };
-            thread::Builder::new().stack_size(2 << 20).spawn_scoped(scope, run).map(|_| start)
-        };
-        let starts = (0..ranks).map(spawn).collect::<Result<Vec<_>, _>>().map_err(no_thread)?;
-        for (start, transport) in starts.into_iter().zip(Threads::connect(ranks)) {
-            let _ = start.send(transport);
+        let mut starts = Vec::new();
+        for (place, rank) in ranks.iter_mut().enumerate() {
+            let (sender, (start, started)) = (sender.clone(), channel());
+            let work = move || started.recv().map(|()| sender.send(rank.run(place, run)).is_ok());
+            thread::Builder::new()
+                .stack_size(2 << 20)
+                .spawn_scoped(scope, work)
+                .map_err(no_thread)?;
+            starts.push(start);
         }
+        starts.into_iter().for_each(|start| start.send(()).expect("the thread waits for it"));
         drop(sender);
-        let (mut results, mut failure, mut watchdogs) = (Vec::new(), None, Vec::new());
+        let (mut outcome, mut grace) = (Ok(None), GRACE);
         loop {
-            match (finished.recv_timeout(GRACE), &failure) {
-                (Ok((rank, (result, watchdog))), _) => {
-                    watchdogs.extend(watchdog);
-                    match result {
-                        Ok(result) => results.push((rank, result)),
-                        Err(error) => failure = failure.or(Some(error)),
-                    }
-                }
-                (Err(RecvTimeoutError::Timeout), Some(error)) => {
-                    // A thread that borrows the caller's stack can be neither killed nor left behind.
-                    last_words(error);
+            match (finished.recv_timeout(grace), &outcome) {
+                (Ok(result), _) => outcome = outcome.and(result),
+                // A thread that borrows the caller's stack can be neither killed nor left behind.
+                (Err(RecvTimeoutError::Timeout), Err(error)) if run.options.settings.may.exit => {
+                    report_fatal(error);
                     std::process::exit(1);
                 }
-                (Err(RecvTimeoutError::Timeout), None) => {}
-                (Err(RecvTimeoutError::Disconnected), _) => break,
+                (Err(RecvTimeoutError::Timeout), Err(error)) => {
+                    report_waiting(error);
+                    grace = Duration::MAX;
+                }
+                (Err(RecvTimeoutError::Timeout), Ok(_)) => {}
+                (Err(RecvTimeoutError::Disconnected), _) => return outcome,
             }
         }
-        // One rank's abort may wait for another's.
-        watchdogs.into_iter().for_each(|watchdog| drop(scope.spawn(|| drop(watchdog))));
-        results.sort_by_key(|&(rank, _)| rank);
-        failure.map_or(Ok(results.into_iter().map(|(_, result)| result).collect()), Err)
     })
 }
 
-/// Runs this process's rank. Closing waits for the other processes, or ends them all.
-pub(super) fn on_process<T: Send>(
-    transport: Box<dyn Transport>,
-    job: &Job,
-    program: Program<T>,
-) -> Result<T> {
-    on_rank(transport, job, program).0
+impl Drop for Job {
+    fn drop(&mut self) {
+        // The other processes do not expect a panicking one to finish, and learn of it when it exits.
+        if self.is_running() && !thread::panicking() {
+            let _ = self.execute(true, &|_, _| Ok(()));
+        }
+        self.release();
+    }
 }
 
-/// Also gives the rank's watchdog, which must live until every rank's program has ended.
-fn on_rank<T: Send>(
-    transport: Box<dyn Transport>,
-    job: &Job,
-    program: Program<T>,
-) -> (Result<T>, Option<Watchdog>) {
-    let comm = Communicator::world(Endpoint::new(transport, job.settings));
-    let _sentry = Sentry::post(&comm);
-    let result = catching(|| in_pool(&comm, job, program))
-        .inspect_err(|error| comm.endpoint().poison(error));
-    let result = match (comm.endpoint().close(), result) {
-        // With one rank there is nobody to tell apart, so the error keeps its type.
-        (_, Err(error)) if comm.size() == 1 => Err(error),
-        (closed, result) => closed.and(result),
-    };
-    (result, comm.endpoint().take_watchdog())
-}
-
-/// The program runs inside a pool of the rank's own, so that `par_iter` and candle's matrix
-/// products use the rank's cores, and a rank that waits blocks nobody else's work.
-fn in_pool<T: Send>(comm: &Communicator, job: &Job, program: Program<T>) -> Result<T> {
-    let fair = Seat::take(comm)?;
-    let (world, rank) = (World::new(comm.clone(), job.threads.unwrap_or(fair)), comm.rank());
-    let pool =
-        rayon::ThreadPoolBuilder::new().num_threads(world.threads_per_rank()).stack_size(STACK);
-    let pool = pool.thread_name(move |_| format!("rank {rank}")).build().map_err(no_thread)?;
-    pool.install(|| {
-        comm.endpoint().adopt();
-        let result = job.observers.watch(comm, || catching(|| program(&world)))?;
-        comm.finish()?;
-        Ok(result)
-    })
-}
-
-pub(super) fn no_thread(error: impl std::fmt::Display) -> Error {
-    let advice = "use fewer ranks or threads, or raise `ulimit -u` and `ulimit -v`";
-    Error::other(format!("cannot start a thread ({error}): {advice}"))
-}
-
-fn catching<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(work)).map_err(panicked)?
-}
-
-fn panicked(payload: Box<dyn Any + Send>) -> Error {
-    let message = payload
-        .downcast_ref::<String>()
-        .map(String::as_str)
-        .or(payload.downcast_ref::<&str>().copied());
-    Error::other(format!("panicked: {}", message.unwrap_or("no message")))
+impl fmt::Debug for Job {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Job")
+            .field("ranks", &self.ranks.len())
+            .field("failure", &self.failure)
+            .finish()
+    }
 }

@@ -2,21 +2,17 @@
 
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::str::FromStr;
 use std::time::Duration;
 
-use super::job::{self, Job};
+use super::job::Job;
 use super::observe::Observers;
-use super::rank::World;
-use crate::comm::{MpiLauncher, Sentry, Settings, TO_RUN_ALONE};
+use super::rank::{Options, no_thread};
+use super::variables::{MOST_THREADS, check_host_kernels, count, switch, variable};
+use super::view::World;
+use crate::comm::{Monitor, MpiLauncher, Permissions, Settings, TO_RUN_ALONE, Threads};
 use crate::error::{Error, Result, ensure, say};
-use crate::local::check::kernels;
 use crate::local::device::DeviceKind;
-use crate::local::kernel::{HOST_KERNELS, host_kernels};
 use crate::local::memory::keep_freed_memory;
-
-/// More threads than this are a slip, and would exhaust the process before any error.
-const MOST_THREADS: usize = 4096;
 
 /// Runs `program` on every rank, with the defaults of [`Launcher`].
 pub fn launch<T: Send>(program: impl Fn(&World) -> Result<T> + Sync) -> Result<Vec<T>> {
@@ -39,12 +35,14 @@ pub struct Launcher {
     ranks: Option<usize>,
     default_ranks: Option<usize>,
     device: Option<DeviceKind>,
-    force_threads: bool,
+    transport: Option<&'static str>,
     threads_per_rank: Option<usize>,
     timeout: Option<Duration>,
     checks: Option<bool>,
     strict: Option<bool>,
     trace: Option<PathBuf>,
+    tune_malloc: Option<bool>,
+    may: Permissions,
 }
 
 impl Launcher {
@@ -61,7 +59,7 @@ impl Launcher {
     }
 
     /// What the ranks compute on (`SHARDTENSOR_DEVICE`; the CPU). The GPUs that
-    /// `CUDA_VISIBLE_DEVICES` shows are dealt to the ranks of each machine in turn. A device that the
+    /// `CUDA_VISIBLE_DEVICES` shows go to the ranks of each machine in turn. A device that the
     /// build or the machine lacks is an error. `None` leaves it open.
     pub fn device(mut self, device: impl Into<Option<DeviceKind>>) -> Self {
         self.device = device.into();
@@ -77,7 +75,16 @@ impl Launcher {
     /// Runs the ranks as threads of this process, even under `mpirun`
     /// (`SHARDTENSOR_TRANSPORT=threads`).
     pub fn threads(mut self) -> Self {
-        self.force_threads = true;
+        self.transport = Some("threads");
+        self
+    }
+
+    /// Runs a rank in each process of MPI, whatever started them (`SHARDTENSOR_TRANSPORT=mpi`).
+    ///
+    /// An MPI that the program has started, with `MPI_THREAD_SERIALIZED` or more, is adopted, also
+    /// without this. The program then finalizes it, after its last job.
+    pub fn mpi(mut self) -> Self {
+        self.transport = Some("mpi");
         self
     }
 
@@ -115,12 +122,56 @@ impl Launcher {
         self
     }
 
+    /// Leaves the process to the program that hosts the job: turns off [`exit_process`](Self::exit_process),
+    /// [`tune_malloc`](Self::tune_malloc), [`catch_signals`](Self::catch_signals) and [`monitor`](Self::monitor).
+    pub fn embedded(self) -> Self {
+        self.exit_process(false).tune_malloc(false).catch_signals(false).monitor(false)
+    }
+
+    /// Whether a failed job with a stuck rank prints its error and exits with status 1 (on).
+    /// Otherwise it prints a warning, and waits for that rank.
+    pub fn exit_process(mut self, exits: bool) -> Self {
+        self.may.exit = exits;
+        self
+    }
+
+    /// Whether glibc's malloc is told, for good, to keep freed memory (`SHARDTENSOR_KEEP_MEMORY`; on).
+    pub fn tune_malloc(mut self, tunes: bool) -> Self {
+        self.tune_malloc = Some(tunes);
+        self
+    }
+
+    /// Whether a job with a monitor holds back Ctrl-C and `SIGTERM`, to say where it was and to remove
+    /// half-written files (on). If not, the handlers that MPI installs as it starts are undone too.
+    pub fn catch_signals(mut self, catches: bool) -> Self {
+        self.may.catch_signals = catches;
+        self
+    }
+
+    /// Whether a thread that lasts as long as the process watches the job (on). Without it, calls that
+    /// are stuck within MPI or CUDA have no timeout, and a stalled rank does not say where it is.
+    pub fn monitor(mut self, monitors: bool) -> Self {
+        self.may.monitor = monitors;
+        self
+    }
+
     /// Runs `program` on every rank, and gives one result for each rank of this process.
     ///
     /// An error or panic on any rank is the error of the whole job. A rank that does not notice
-    /// within seconds, because it never communicates again, cannot be stopped: the error is then
-    /// printed and the process exits with status 1.
+    /// within seconds, because it never communicates again, cannot be stopped: see
+    /// [`exit_process`](Self::exit_process).
     pub fn run<T: Send>(&self, program: impl Fn(&World) -> Result<T> + Sync) -> Result<Vec<T>> {
+        self.connect()?.collect(true, &|_, world| program(world))
+    }
+
+    /// Starts a job that runs any number of programs in the same worlds. Communicates.
+    pub fn start(&self) -> Result<Job> {
+        let mut job = self.connect()?;
+        job.run(|_| Ok(()))?;
+        Ok(job)
+    }
+
+    fn options(&self) -> Result<Options> {
         let timeout = match self.timeout {
             Some(timeout) => timeout,
             None => {
@@ -137,6 +188,7 @@ impl Launcher {
             nccl: switch("SHARDTENSOR_NCCL")?,
             checks: self.checks.or(switch("SHARDTENSOR_CHECKS")?).unwrap_or(true),
             strict: self.strict.or(switch("SHARDTENSOR_STRICT")?).unwrap_or(false),
+            may: self.may,
         };
         check_host_kernels()?;
         let threads = count("threads per rank", self.threads_per_rank, "SHARDTENSOR_THREADS")?;
@@ -145,15 +197,22 @@ impl Launcher {
             timeline: self.trace.clone().or(named.map(PathBuf::from)),
             profile: switch("SHARDTENSOR_PROFILE")?.unwrap_or(false),
         };
-        if switch("SHARDTENSOR_KEEP_MEMORY")?.unwrap_or(true) {
+        Ok(Options { settings, threads, observers })
+    }
+
+    fn connect(&self) -> Result<Job> {
+        let options = self.options()?;
+        if self.tune_malloc.or(switch("SHARDTENSOR_KEEP_MEMORY")?).unwrap_or(true) {
             keep_freed_memory();
         }
-        Sentry::start().map_err(job::no_thread)?;
-        let job = Job { settings, threads, observers };
-        let Some(mpi) = self.mpi()? else {
+        if self.may.monitor {
+            Monitor::start().map_err(no_thread)?;
+        }
+        let Some(mpi) = self.mpi_launcher()? else {
             let ranks = count("ranks", self.ranks, "SHARDTENSOR_RANKS")?;
             let ranks = ranks.or(self.default_ranks).unwrap_or(1).clamp(1, MOST_THREADS);
-            return job::on_threads(ranks, &job, &program);
+            let transports = Threads::connect(ranks).into_iter().map(|end| Box::new(end) as _);
+            return Ok(Job::new(transports.collect(), options));
         };
         let check_size = |size: usize| {
             let ranks = self.ranks.unwrap_or(size);
@@ -165,17 +224,16 @@ impl Launcher {
             Ok(())
         };
         mpi.size.map_or(Ok(()), check_size)?;
-        check_size(mpi.start(timeout)?)?;
-        Ok(vec![job::on_process(mpi.connect(timeout)?, &job, &program)?])
+        check_size(mpi.start(options.settings)?)?;
+        Ok(Job::new(vec![mpi.connect(options.settings)?], options))
     }
 
     /// The launcher to join, unless the ranks are threads.
-    fn mpi(&self) -> Result<Option<MpiLauncher>> {
+    pub(crate) fn mpi_launcher(&self) -> Result<Option<MpiLauncher>> {
         let known = |text: &str| {
             ["auto", "threads", "mpi"].into_iter().find(|name| text.eq_ignore_ascii_case(name))
         };
-        match variable("SHARDTENSOR_TRANSPORT", "auto, threads or mpi", known)? {
-            _ if self.force_threads => Ok(None),
+        match self.transport.or(variable("SHARDTENSOR_TRANSPORT", "auto, threads or mpi", known)?) {
             Some("threads") => Ok(None),
             chosen => MpiLauncher::detect(chosen == Some("mpi")),
         }
@@ -196,45 +254,4 @@ pub fn exit_code<T>(result: Result<T>) -> ExitCode {
         say!("error: {error}");
     }
     ExitCode::FAILURE
-}
-
-fn check_host_kernels() -> Result<()> {
-    for name in host_kernels() {
-        ensure!(
-            name == "all" || kernels().contains(name.as_str()),
-            "launch",
-            "{HOST_KERNELS} names {name:?}, which is not `all` or one of: {}",
-            Vec::from_iter(kernels()).join(", ")
-        );
-    }
-    Ok(())
-}
-
-fn count(what: &str, chosen: Option<usize>, name: &str) -> Result<Option<usize>> {
-    let count = chosen.or(variable(name, "a whole number", |text| usize::from_str(text).ok())?);
-    let fits = count.is_none_or(|count| (1..=MOST_THREADS).contains(&count));
-    ensure!(
-        fits,
-        "launch",
-        "the number of {what} must be from 1 to {MOST_THREADS}, not {}",
-        count.unwrap_or(0)
-    );
-    Ok(count)
-}
-
-fn switch(name: &str) -> Result<Option<bool>> {
-    variable(name, "0 or 1", |text| match text.to_ascii_lowercase().as_str() {
-        "1" | "true" | "on" => Some(true),
-        "0" | "false" | "off" => Some(false),
-        _ => None,
-    })
-}
-
-fn variable<T>(name: &str, expected: &str, parse: impl Fn(&str) -> Option<T>) -> Result<Option<T>> {
-    let Some(text) = std::env::var_os(name).filter(|text| !text.is_empty()) else {
-        return Ok(None);
-    };
-    let value = parse(text.to_string_lossy().trim());
-    ensure!(value.is_some(), "launch", "{name} is {text:?}, but must be {expected}");
-    Ok(value)
 }

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::fmt;
 use std::sync::Arc;
 
-use super::rank::World;
+use super::view::World;
 use crate::comm::Communicator;
 use crate::error::{Error, Result, ensure};
 use crate::fingerprint::fingerprint;
@@ -45,6 +45,13 @@ struct Member {
     axes: Vec<Communicator>,
 }
 
+impl World {
+    /// All ranks along one axis, named `world`.
+    pub fn mesh(&self) -> Mesh {
+        Mesh::build(self, (0..self.size()).collect(), vec![self.size()], vec!["world".into()])
+    }
+}
+
 impl Mesh {
     /// All ranks of the world, along axes with these names and lengths. The last axis is fastest.
     pub fn new(world: &World, axes: &[(&str, usize)]) -> Result<Self> {
@@ -80,11 +87,6 @@ impl Mesh {
             "{ranks:?} are not all among the world's {size} ranks"
         );
         Ok(Self::build(world, ranks.to_vec(), shape, names))
-    }
-
-    pub(super) fn line(world: &World, ranks: Vec<usize>) -> Self {
-        let shape = vec![ranks.len()];
-        Self::build(world, ranks, shape, vec!["world".into()])
     }
 
     fn build(world: &World, ranks: Vec<usize>, shape: Vec<usize>, names: Vec<String>) -> Self {

@@ -6,8 +6,12 @@ mod launcher;
 mod mesh;
 mod observe;
 mod rank;
+mod streams;
+mod variables;
+mod view;
 
 pub(crate) use draws::LayerKey;
+pub use job::Job;
 pub use launcher::{Launcher, exit_code, launch};
 pub use mesh::Mesh;
-pub use rank::World;
+pub use view::World;

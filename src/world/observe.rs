@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::comm::{Communicator, START};
+use crate::comm::Communicator;
 use crate::error::{Error, Result, say};
 use crate::trace::{self, Timeline};
 
@@ -35,7 +35,11 @@ impl Observers {
             created.map_err(|error| unfit(path, error))
         };
         let mine = self.timeline.as_ref().filter(|_| world.rank() == 0).map(create).transpose()?;
-        let Some((zero, path)) = world.share(START, &mine)?.swap_remove(0) else { return Ok(None) };
+        let Some((zero, path)) =
+            world.all_gather_object(Communicator::START, &mine)?.swap_remove(0)
+        else {
+            return Ok(None);
+        };
         Timeline::open(&path, zero, world.rank()).map(Some).map_err(|error| unfit(&path, error))
     }
 }

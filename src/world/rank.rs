@@ -1,110 +1,114 @@
-//! One rank's view of the job.
+//! One rank of a job, from run to run.
 
-use std::collections::HashSet;
-use std::fmt;
-use std::sync::Arc;
+use std::any::Any;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use candle_core::Device;
-use parking_lot::{Mutex, MutexGuard};
+use rayon::{ThreadPool, ThreadPoolBuilder};
 
-use super::draws::Draws;
-use super::mesh::Mesh;
-use crate::comm::{Communicator, Environment, Settings, Traffic};
+use super::observe::Observers;
+use super::view::World;
+use crate::comm::{Communicator, Endpoint, Locality, Monitor, Settings, Transport, Watchdog};
 use crate::error::{Error, Result};
 
-/// This rank's view of the job, which [`launch`](crate::launch) makes.
-///
-/// No method communicates. Only the thread that was given the world may communicate through it,
-/// and only until the job ends.
-#[derive(Clone)]
-pub struct World(Arc<Inner>);
+/// As much as a main thread has, where people are used to running their programs.
+const STACK: usize = 8 << 20;
 
-struct Inner {
-    comm: Communicator,
-    threads: usize,
-    /// The ops that have been warned about.
-    warned: Mutex<HashSet<&'static str>>,
-    draws: Mutex<Draws>,
+/// What a launcher has decided for each rank.
+pub(super) struct Options {
+    pub settings: Settings,
+    pub threads: Option<usize>,
+    pub observers: Observers,
 }
 
-impl World {
-    pub(super) fn new(comm: Communicator, threads: usize) -> Self {
-        Self(Arc::new(Inner { comm, threads, warned: Mutex::default(), draws: Mutex::default() }))
+/// One run of a job.
+#[derive(Clone, Copy)]
+pub(super) struct Run<'a> {
+    pub options: &'a Options,
+    /// It also gets the rank's place among those of this process.
+    pub program: &'a (dyn Fn(usize, &World) -> Result<()> + Sync),
+    pub is_last: bool,
+}
+
+/// An error that every rank has returned, and after which the job goes on.
+pub(super) type Refusal = Option<Error>;
+
+pub(super) struct Rank {
+    comm: Communicator,
+    /// The program runs in a pool of the rank's own, so that `par_iter` and candle's matrix products
+    /// use the rank's cores, and a rank that waits blocks nobody else's work.
+    started: Option<(World, ThreadPool)>,
+    /// It must live until every rank's program has ended.
+    pub watchdog: Option<Watchdog>,
+}
+
+impl Rank {
+    pub fn new(transport: Box<dyn Transport>, settings: Settings) -> Self {
+        let comm = Communicator::world(Endpoint::new(transport, settings));
+        Self { comm, started: None, watchdog: None }
     }
 
-    /// This rank, counted from 0.
-    pub fn rank(&self) -> usize {
-        self.0.comm.rank()
-    }
-
-    /// The number of ranks.
-    pub fn size(&self) -> usize {
-        self.0.comm.size()
-    }
-
-    /// Where this rank keeps its shares.
-    pub fn device(&self) -> &Device {
-        self.0.comm.device()
-    }
-
-    /// The communicator of all ranks.
-    pub fn comm(&self) -> &Communicator {
-        &self.0.comm
-    }
-
-    /// All ranks along one axis, named `world`.
-    pub fn mesh(&self) -> Mesh {
-        Mesh::line(self, (0..self.size()).collect())
-    }
-
-    /// The size of the rayon pool in which this rank runs.
-    pub fn threads_per_rank(&self) -> usize {
-        self.0.threads
-    }
-
-    /// What carries tensors between the ranks: `threads`, `mpi` or `nccl`.
-    pub fn transport(&self) -> &'static str {
-        self.0.comm.transport()
-    }
-
-    /// This rank's machine, device and libraries.
-    pub fn environment(&self) -> Result<Environment> {
-        Environment::of(&self.0.comm)
-    }
-
-    /// What this rank has sent so far.
-    pub fn traffic(&self) -> Traffic {
-        self.0.comm.traffic()
-    }
-
-    /// Fails the job with an error, unless it is of the kind that every rank has too.
-    pub(crate) fn spread(&self, error: &Error) {
-        if !matches!(error, Error::Invalid { .. } | Error::File { .. }) {
-            self.0.comm.endpoint().poison(error);
+    pub fn run(&mut self, place: usize, run: Run) -> Result<Refusal> {
+        let comm = self.comm.clone();
+        comm.endpoint().begin_run()?;
+        let _monitor = Monitor::of(&comm);
+        let result = catching(|| self.in_pool(place, run))
+            .inspect_err(|error| comm.endpoint().poison(error));
+        match (comm.endpoint().end_run(run.is_last), result) {
+            // With one rank there is nobody to tell apart, so the error keeps its type.
+            (_, Err(error)) if comm.size() == 1 => Err(error),
+            (ended, result) => ended.and(result),
         }
     }
 
-    pub(crate) fn draws(&self) -> MutexGuard<'_, Draws> {
-        self.0.draws.lock()
+    fn in_pool(&mut self, place: usize, run: Run) -> Result<Refusal> {
+        let Run { options, program, is_last } = run;
+        if self.started.is_none() {
+            self.started = Some(self.start(options)?);
+        }
+        let ((world, pool), comm) = (self.started.as_ref().expect("it has started"), &self.comm);
+        pool.install(|| {
+            comm.endpoint().claim();
+            let result = options.observers.watch(comm, || catching(|| program(place, world)));
+            // Only headers would show a rank that has gone on to its next collective.
+            let may_go_on = !is_last && options.settings.checks;
+            let refusal = match result {
+                Err(error) if !(may_go_on && error.is_shared()) => return Err(error),
+                result => result.err(),
+            };
+            let end = if is_last { "the end of the job" } else { "the end of a run" };
+            comm.finish(end, refusal.as_ref())?;
+            Ok(refusal)
+        })
     }
 
-    pub(crate) fn is_first_warning(&self, op: &'static str) -> bool {
-        self.0.warned.lock().insert(op)
-    }
-
-    pub(crate) fn settings(&self) -> &Settings {
-        &self.0.comm.endpoint().settings
+    fn start(&mut self, options: &Options) -> Result<(World, ThreadPool)> {
+        let fair = Locality::bind(&self.comm, &mut self.watchdog)?;
+        let (threads, rank) = (options.threads.unwrap_or(fair), self.comm.rank());
+        let pool = ThreadPoolBuilder::new().num_threads(threads).stack_size(STACK);
+        let pool = pool.thread_name(move |_| format!("rank {rank}")).build().map_err(no_thread)?;
+        Ok((World::new(self.comm.clone(), threads), pool))
     }
 }
 
-impl PartialEq for World {
-    fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
+impl Drop for Rank {
+    fn drop(&mut self) {
+        self.comm.endpoint().end();
     }
 }
 
-impl fmt::Debug for World {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "rank {} of {} on {}", self.rank(), self.size(), self.transport())
-    }
+pub(super) fn no_thread(error: impl std::fmt::Display) -> Error {
+    let advice = "use fewer ranks or threads, or raise `ulimit -u` and `ulimit -v`";
+    Error::other(format!("cannot start a thread ({error}): {advice}"))
+}
+
+fn catching<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(work)).map_err(panicked)?
+}
+
+fn panicked(payload: Box<dyn Any + Send>) -> Error {
+    let message = payload
+        .downcast_ref::<String>()
+        .map(String::as_str)
+        .or(payload.downcast_ref::<&str>().copied());
+    Error::other(format!("panicked: {}", message.unwrap_or("no message")))
 }

@@ -14,11 +14,17 @@ mod extension;
 mod faults;
 #[cfg(feature = "formats")]
 mod files;
+mod floors;
 #[cfg(feature = "cuda")]
 mod gpu;
 mod graphs;
 mod grids;
+mod guest;
+mod handlers;
 mod hosts;
+mod jobs;
+#[path = "../../examples/laplacian/src/lib.rs"]
+mod laplacian;
 mod limits;
 mod memory;
 mod meshes;
@@ -30,6 +36,7 @@ mod pipelines;
 mod properties;
 mod redistribution;
 mod registry;
+mod rules;
 mod search;
 mod tracing;
 mod training;

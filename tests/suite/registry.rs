@@ -90,7 +90,7 @@ fn inputs_of_other_meshes_and_worlds_are_refused() {
 }
 
 #[test]
-fn a_second_type_cannot_take_a_name() {
+fn a_type_does_not_get_the_handlers_of_its_namesake() {
     #[derive(Debug)]
     struct Impostor;
 

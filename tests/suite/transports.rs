@@ -9,6 +9,8 @@ use crate::common::{assert_fails, mpi, on_ranks};
 const PORTABLE: &[&str] = &[
     "collectives::",
     "faults::",
+    "jobs::",
+    "laplacian::",
     "redistribution::",
     "search::properties",
     "search::bisection",

@@ -17,7 +17,7 @@ const _: () = assert!(cfg!(target_endian = "little") && size_of::<usize>() == 8)
 #[repr(transparent)]
 pub(super) struct Handle(pub usize);
 
-/// Room for any library's `MPI_Status`.
+/// Capacity for any library's `MPI_Status`.
 #[derive(Default)]
 #[repr(C, align(8))]
 pub(super) struct Status([c_int; 16]);
@@ -60,6 +60,7 @@ type Out = *mut c_void;
 functions! {
     MPI_Init_thread(argc: *mut c_int, argv: Out, required: c_int, provided: *mut c_int);
     MPI_Initialized(flag: *mut c_int);
+    MPI_Finalized(flag: *mut c_int);
     MPI_Query_thread(provided: *mut c_int);
     MPI_Finalize();
     MPI_Abort(comm: Handle, code: c_int);
@@ -214,6 +215,29 @@ impl Api {
         // SAFETY: loading MPI runs no code with preconditions. Its plugins need its symbols global.
         let library =
             unsafe { Library::open(Some(name), RTLD_NOW | RTLD_GLOBAL) }.map_err(unloaded)?;
+        Self::of(library)
+    }
+
+    /// The library that the program has started: a linked one, or one that it loaded by such a name.
+    pub fn running(names: &[&str]) -> Option<Result<Self>> {
+        // SAFETY: this loads nothing.
+        let loaded = |name| unsafe { Library::open(Some(name), RTLD_NOW | libc::RTLD_NOLOAD) }.ok();
+        let is_running = |library: &Library| {
+            let mut flag = 0;
+            // SAFETY: the standard fixes the signature, and allows the call at any time.
+            unsafe {
+                let ask =
+                    library.get::<unsafe extern "C" fn(*mut c_int) -> c_int>("MPI_Initialized");
+                ask.is_ok_and(|ask| ask(&mut flag) == 0) && flag != 0
+            }
+        };
+        // The program comes first, as a linker may have moved Open MPI's handles into it.
+        let mut libraries =
+            [Library::this()].into_iter().chain(names.iter().copied().filter_map(loaded));
+        libraries.find(is_running).map(Self::of)
+    }
+
+    fn of(library: Library) -> Result<Self> {
         let library = &*Box::leak(Box::new(library));
         // SAFETY: the standard fixes both signatures, and `read_text` has room for either text.
         let (version, error_string) = unsafe {

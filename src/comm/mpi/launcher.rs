@@ -112,6 +112,9 @@ impl MpiLauncher {
     }
 
     pub(super) fn load(&self) -> Result<Api> {
+        if let Some(api) = Api::running(&[OPEN_MPI, MPICH, CRAY, STANDARD].concat()) {
+            return api;
+        }
         let reason = |error: Error| error.to_string().trim_start_matches("MPI: ").to_owned();
         if let Some(name) = env::var_os("SHARDTENSOR_MPI_LIB") {
             let explain = |error| {

@@ -3,11 +3,12 @@
 mod abi;
 #[cfg(test)]
 mod abi_tests;
+mod job;
 mod launcher;
 mod native;
-mod post;
 mod process;
 mod region;
+mod requests;
 mod rma;
 mod transport;
 mod turn;

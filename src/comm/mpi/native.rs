@@ -12,7 +12,7 @@ use crate::comm::transport::Plan;
 use crate::error::Result;
 use crate::local::copy::join;
 use crate::local::rows::Rows;
-use crate::local::vacant::Vacant;
+use crate::local::uninit::Uninit;
 use crate::sharding::{ReduceOp, Split};
 
 /// A collective on CPU tensors. Whoever makes one is the only thread in MPI until it is dropped.
@@ -56,7 +56,7 @@ impl Native<'_> {
             cast(bytes_of(tensor)?.cast_mut())?;
             return Ok(tensor.clone());
         }
-        let mut copy = Vacant::new(shape, self.dtype)?;
+        let mut copy = Uninit::new(shape, self.dtype)?;
         cast(copy.bytes())?;
         // SAFETY: the broadcast has filled it.
         Ok(unsafe { copy.into_tensor() })
@@ -67,9 +67,9 @@ impl Native<'_> {
         let keep = parts[self.me].shape() == &shapes[self.me];
         let mut sends = parts.iter().map(bytes_of).collect::<Result<Vec<_>>>()?;
         let buffer = |(rank, shape): (usize, &Shape)| match keep && rank == self.me {
-            true => Vacant::new(0, self.dtype),
+            true => Uninit::new(0, self.dtype),
             // Ranks allocate alike, so their parts for this one tend to lie as its own does.
-            false => Vacant::for_copy_of(sends[self.me], shape, self.dtype),
+            false => Uninit::for_copy_of(sends[self.me], shape, self.dtype),
         };
         let mut buffers = shapes.iter().enumerate().map(buffer).collect::<Result<Vec<_>>>()?;
         sends[self.me] = &[];
@@ -119,7 +119,7 @@ impl Native<'_> {
         };
         let (starts, lens): (Vec<c_int>, Vec<c_int>) = (0..shapes.len()).map(in_bytes).unzip();
         let (mut all, mine, byte) =
-            (Vacant::new(split.len(), self.dtype)?, bytes_of(tensor)?, self.api.handles.byte);
+            (Uninit::new(split.len(), self.dtype)?, bytes_of(tensor)?, self.api.handles.byte);
         // An empty slice may have address 1, which is Open MPI's `MPI_IN_PLACE`.
         let from = if mine.is_empty() { null() } else { mine.cast() };
         // SAFETY: `all` holds every rank's run, and `mine` has the length given.
@@ -152,7 +152,7 @@ impl Native<'_> {
         let mine = root.is_none_or(|root| root == self.me);
         let term = bytes_of(tensor)?;
         let mut total =
-            mine.then(|| Vacant::for_copy_of(term, tensor.shape(), self.dtype)).transpose()?;
+            mine.then(|| Uninit::for_copy_of(term, tensor.shape(), self.dtype)).transpose()?;
         for start in (0..term.len()).step_by(CHUNK) {
             let len = (CHUNK.min(term.len() - start) / self.dtype.size_in_bytes()) as c_int;
             let to = total
@@ -189,7 +189,7 @@ impl Native<'_> {
         let lens: Vec<c_int> = parts.iter().map(|part| part.elem_count() as c_int).collect();
         let terms =
             join(&parts.iter().map(Tensor::flatten_all).collect::<Result<Vec<_>, _>>()?, 0)?;
-        let mut total = Vacant::new(parts[self.me].shape(), self.dtype)?;
+        let mut total = Uninit::new(parts[self.me].shape(), self.dtype)?;
         // SAFETY: `terms` has every rank's run, and `total` room for this rank's.
         unsafe {
             self.api.MPI_Reduce_scatter(

@@ -1,15 +1,19 @@
-//! MPI in this process: started at the first launch, and finalized at exit.
+//! MPI in this process: adopted from the host, or started at the first launch and finalized at exit.
 
 use std::ffi::c_int;
 use std::ptr::null_mut;
 use std::sync::OnceLock;
-use std::time::{Duration, Instant};
+use std::sync::atomic::{AtomicI32, Ordering};
+use std::time::Instant;
 
 use parking_lot::Mutex;
 
 use super::abi::{Api, Handle, Status, fault};
 use super::launcher::MpiLauncher;
-use crate::comm::sentry::watch;
+use crate::comm::communicator::Communicator;
+use crate::comm::deadline::watch;
+use crate::comm::settings::Settings;
+use crate::comm::signals::Actions;
 use crate::comm::transport::pause;
 use crate::error::Result;
 
@@ -22,6 +26,7 @@ pub(super) struct Process {
     /// Whether we started MPI, and so must finalize it.
     ours: bool,
     phase: Mutex<Phase>,
+    next_job: AtomicI32,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -31,13 +36,25 @@ enum Phase {
     Running,
     /// Another process has exited, so no more jobs can start.
     Deserted,
+    /// It has failed with requests under way.
+    Broken,
 }
+
+/// What a process can do next, other than run a job that has a number.
+const EXIT: c_int = 0;
+const NEW_JOB: c_int = 1;
+
+const DESERTED: &str = "another process has exited instead of launching this job";
 
 static PROCESS: OnceLock<Result<Process, String>> = OnceLock::new();
 
 impl Process {
-    pub fn get(launcher: &MpiLauncher, timeout: Duration) -> Result<&'static Self> {
-        let start = || watch("MPI_Init", timeout, || Self::start(launcher));
+    pub fn get(launcher: &MpiLauncher, settings: Settings) -> Result<&'static Self> {
+        let start = || {
+            // Libraries of MPI install handlers as they load and start.
+            let _kept = (!settings.may.catch_signals).then(|| Actions::save(1..32));
+            watch("MPI_Init", settings, || Self::start(launcher))
+        };
         let started = PROCESS.get_or_init(|| start().map_err(|error| error.to_string()));
         started.as_ref().map_err(|reason| fault(reason.trim_start_matches("MPI: ")))
     }
@@ -48,6 +65,7 @@ impl Process {
 
     fn start(launcher: &MpiLauncher) -> Result<Self> {
         let api = launcher.load()?;
+        api.check_not_finalized()?;
         let (mut running, mut level, mut rank, mut size, mut world) =
             (0, 0, 0, 0, Handle::default());
         // SAFETY: this runs once, and every pointer is to a local of the right type.
@@ -81,50 +99,81 @@ impl Process {
         }
         if level < api.abi.thread_serialized() {
             return Err(fault(format!(
-                "\"{}\" does not provide MPI_THREAD_SERIALIZED",
+                "\"{}\" does not provide MPI_THREAD_SERIALIZED; a program that starts MPI itself must ask MPI_Init_thread for at least that",
                 api.version
             )));
         }
         let (rank, size) = (rank as usize, size as usize);
-        Ok(Self { api, rank, size, world, ours: running == 0, phase: Mutex::new(Phase::Idle) })
-    }
-
-    /// Begins a job with every other process, and gives it a communicator of its own.
-    pub fn begin(&self, timeout: Duration) -> Result<Handle> {
-        let mut phase = self.phase.lock();
-        if *phase == Phase::Running {
-            return Err(fault(
-                "a job is already running in this process; `.threads()` launches another beside it",
-            ));
-        }
-        watch("the start of the job", timeout, || {
-            if *phase == Phase::Deserted || !self.all_go_on(true)? {
-                *phase = Phase::Deserted;
-                return Err(fault("another process has exited instead of launching this job"));
-            }
-            *phase = Phase::Running;
-            let mut comm = Handle::default();
-            // SAFETY: the communicator is valid, and the phase keeps other threads out.
-            unsafe { self.api.MPI_Comm_dup(self.world, &mut comm)? };
-            Ok(comm)
+        Ok(Self {
+            api,
+            rank,
+            size,
+            world,
+            ours: running == 0,
+            phase: Mutex::new(Phase::Idle),
+            next_job: (NEW_JOB + 1).into(),
         })
     }
 
-    pub fn end(&self) {
+    /// Begins a job and its first run with every other process. Gives its number, and a communicator
+    /// of its own.
+    pub fn begin_job(&self, settings: Settings) -> Result<(c_int, Handle)> {
+        self.begin_run(NEW_JOB, settings)?;
+        let mut comm = Handle::default();
+        // SAFETY: the communicator is valid, and the phase keeps other threads out.
+        let duplicate = || unsafe { self.api.MPI_Comm_dup(self.world, &mut comm) };
+        watch(Communicator::START, settings, duplicate)?;
+        Ok((self.next_job.fetch_add(1, Ordering::Relaxed), comm))
+    }
+
+    /// Takes MPI for a run of the job with this number, which every other process must run too.
+    pub fn begin_run(&self, job: c_int, settings: Settings) -> Result<()> {
+        let mut phase = self.phase.lock();
+        match *phase {
+            Phase::Idle => self.api.check_not_finalized()?,
+            Phase::Running => {
+                return Err(fault(
+                    "a job is already running in this process; `.threads()` launches another beside it",
+                ));
+            }
+            Phase::Deserted => return Err(fault(DESERTED)),
+            Phase::Broken => return Err(fault("it has failed in an earlier job of this process")),
+        }
+        match watch(Communicator::START, settings, || self.least_and_greatest(job))? {
+            [EXIT, _] => {
+                *phase = Phase::Deserted;
+                Err(fault(DESERTED))
+            }
+            [least, greatest] if least != greatest => {
+                Err(fault("another process has begun to run a different job"))
+            }
+            _ => {
+                *phase = Phase::Running;
+                Ok(())
+            }
+        }
+    }
+
+    pub fn end_run(&self) {
         *self.phase.lock() = Phase::Idle;
     }
 
-    /// Launching and exiting are one collective, so that neither waits for the other forever.
-    fn all_go_on(&self, mine: bool) -> Result<bool> {
+    pub fn give_up(&self) {
+        *self.phase.lock() = Phase::Broken;
+    }
+
+    /// Of what the processes do next. Running and exiting are one collective, so that neither waits
+    /// for the other forever.
+    fn least_and_greatest(&self, mine: c_int) -> Result<[c_int; 2]> {
         // On the heap and leaked on failure, as MPI may then still write to it.
-        let flags = Box::into_raw(Box::new([c_int::from(mine), 0])).cast::<c_int>();
+        let ints = Box::into_raw(Box::new([mine, -mine, 0, 0])).cast::<c_int>();
         let (handles, mut request) = (&self.api.handles, Handle::default());
-        // SAFETY: both ints stay valid until the request is done, and only then are they freed.
+        // SAFETY: the ints stay valid until the request is done, and only then are they freed.
         unsafe {
             self.api.MPI_Iallreduce(
-                flags.cast(),
-                flags.add(1).cast(),
-                1,
+                ints.cast(),
+                ints.add(2).cast(),
+                2,
                 handles.i32,
                 handles.min,
                 self.world,
@@ -134,18 +183,20 @@ impl Process {
             while !self.api.is_done(&mut request)? {
                 pause(start);
             }
-            Ok(Box::from_raw(flags.cast::<[c_int; 2]>())[1] == 1)
+            let [.., least, negated] = *Box::from_raw(ints.cast::<[c_int; 4]>());
+            Ok([least, -negated])
         }
     }
 }
 
 extern "C" fn at_exit() {
-    let Some(process) = Process::started().filter(|process| process.ours) else { return };
-    // Exiting in the middle of a job without finalizing makes the launcher end the others.
+    let is_ours = |process: &&Process| process.ours && process.api.check_not_finalized().is_ok();
+    let Some(process) = Process::started().filter(is_ours) else { return };
+    // Exiting in the middle of a run without finalizing makes the launcher end the others.
     let ready = match process.phase.try_lock().as_deref() {
-        Some(Phase::Idle) => process.all_go_on(false).is_ok(),
+        Some(Phase::Idle) => process.least_and_greatest(EXIT).is_ok(),
         Some(Phase::Deserted) => true,
-        Some(Phase::Running) | None => false,
+        Some(Phase::Running | Phase::Broken) | None => false,
     };
     if ready {
         // SAFETY: no job is running. Nothing can be done about an error here.
@@ -154,6 +205,13 @@ extern "C" fn at_exit() {
 }
 
 impl Api {
+    fn check_not_finalized(&self) -> Result<()> {
+        let mut is_finalized = 0;
+        // SAFETY: any thread may ask, at any time.
+        unsafe { self.MPI_Finalized(&mut is_finalized)? };
+        if is_finalized == 0 { Ok(()) } else { Err(fault("the program has called MPI_Finalize")) }
+    }
+
     /// Whether a request has completed.
     ///
     /// # Safety

@@ -12,14 +12,15 @@ use std::time::{Duration, Instant};
 use candle_core::{DType, Tensor};
 
 use super::abi::{Abi, Api, Handle, fault};
+use super::job::{Job, SharedJob, free_window};
 use super::region::CHUNK;
-use super::transport::{Job, SharedJob};
 use super::turn::take_turn;
-use crate::comm::sentry::watch;
+use crate::comm::deadline::watch;
+use crate::comm::settings::Settings;
 use crate::comm::transport::Group;
 use crate::comm::window::{Control, Extent, Memory, Reading};
 use crate::error::Result;
-use crate::local::vacant::Vacant;
+use crate::local::uninit::Uninit;
 
 /// Control words get a cache line to themselves, and buffers start on one. It also keeps sizes
 /// round, as some versions of MPICH misplace windows whose size is not.
@@ -28,7 +29,7 @@ const LINE: usize = 64;
 pub(super) struct Rma {
     api: &'static Api,
     job: SharedJob,
-    timeout: Duration,
+    settings: Settings,
     id: u64,
     /// The owner of each buffer, and where its control words lie. Its bytes follow them.
     places: Vec<(c_int, usize)>,
@@ -39,7 +40,7 @@ impl Rma {
     pub fn open(
         api: &'static Api,
         job: SharedJob,
-        timeout: Duration,
+        settings: Settings,
         (group, id): (&Group, u64),
         extents: &[Extent],
     ) -> Result<Self> {
@@ -49,7 +50,7 @@ impl Rma {
             sizes[extent.owner] += LINE + extent.bytes.next_multiple_of(LINE);
             (extent.owner as c_int, start)
         };
-        let rma = Self { api, job, timeout, id, places: extents.iter().map(place).collect() };
+        let rma = Self { api, job, settings, id, places: extents.iter().map(place).collect() };
         rma.in_mpi(|job| {
             let comm = job.communicator(api, group)?;
             let crowded = api.abi == Abi::OpenMpi && group.ranks.len() < job.size();
@@ -72,7 +73,7 @@ impl Rma {
 
     fn in_mpi<T>(&self, call: impl FnOnce(&mut Job) -> Result<T>) -> Result<T> {
         let mut job = self.job.lock()?;
-        watch("a one-sided call of MPI", self.timeout, || call(&mut job))
+        watch("a one-sided call of MPI", self.settings, || call(&mut job))
     }
 
     /// Begins requests on the window, and completes them at both ends.
@@ -123,7 +124,7 @@ impl Rma {
     /// Begins to get runs of a buffer that hold at most [`CHUNK`] bytes together.
     ///
     /// # Safety
-    /// This thread alone is in MPI, and `to` has room for the runs until the request is done.
+    /// This thread alone is in MPI, and `to` has left for the runs until the request is done.
     unsafe fn get(
         &self,
         window: Handle,
@@ -162,13 +163,13 @@ impl Rma {
 
 impl Memory for Rma {
     fn read(&self, readings: &[Reading], dtype: DType) -> Result<Tensor> {
-        let mut output = Vacant::new(Reading::total(readings, dtype), dtype)?;
+        let mut output = Uninit::new(Reading::total(readings, dtype), dtype)?;
         let mut to = output.bytes().cast::<u8>();
         let owners = readings.iter().map(|reading| self.places[reading.buffer].0);
         self.complete(owners, |window, requests| {
             for reading in readings {
                 for runs in batches(&reading.runs, CHUNK) {
-                    // SAFETY: `output` has room for all the runs, and outlives the requests.
+                    // SAFETY: `output` has left for all the runs, and outlives the requests.
                     unsafe {
                         requests.push(self.get(window, reading.buffer, &runs, to)?);
                         to = to.add(runs.iter().map(Range::len).sum());
@@ -216,33 +217,23 @@ impl Memory for Rma {
         self.in_mpi(|job| {
             let mut this = job.windows.extract_if(.., |(id, _)| *id == self.id);
             // SAFETY: every rank of the group frees it now, and its handle is forgotten.
-            this.try_for_each(|(_, window)| unsafe { free(self.api, window) })
+            this.try_for_each(|(_, window)| unsafe { free_window(self.api, window) })
         })
-    }
-}
-
-/// # Safety
-/// This thread alone is in MPI, the window's other ranks do the same, and none uses it again.
-pub(super) unsafe fn free(api: &Api, mut window: Handle) -> Result<()> {
-    // SAFETY: the caller's.
-    unsafe {
-        api.MPI_Win_unlock_all(window)?;
-        api.MPI_Win_free(&mut window)
     }
 }
 
 /// The runs, cut and grouped so that each group holds from 1 to `limit` bytes.
 fn batches(runs: &[Range<usize>], limit: usize) -> Vec<Vec<Range<usize>>> {
-    let (mut batches, mut room) = (Vec::new(), 0);
+    let (mut batches, mut left) = (Vec::new(), 0);
     for mut run in runs.iter().cloned() {
         while !run.is_empty() {
-            if room == 0 {
+            if left == 0 {
                 batches.push(Vec::new());
-                room = limit;
+                left = limit;
             }
-            let (len, last) = (run.len().min(room), batches.len() - 1);
+            let (len, last) = (run.len().min(left), batches.len() - 1);
             batches[last].push(run.start..run.start + len);
-            (run.start, room) = (run.start + len, room - len);
+            (run.start, left) = (run.start + len, left - len);
         }
     }
     batches

@@ -1,23 +1,23 @@
 //! One job's use of MPI.
 
-use std::collections::HashMap;
-use std::ffi::c_int;
 use std::sync::Arc;
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use candle_core::{DType, Tensor};
-use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
-use super::abi::{Abi, Api, Handle, fault};
+use super::abi::{Abi, fault};
+use super::job::{Job, SharedJob};
 use super::launcher::MpiLauncher;
 use super::native::Native;
-use super::post::Post;
 use super::process::Process;
-use super::rma::{self, Rma};
-use crate::comm::letter::{Failure, Letter, Mail};
-use crate::comm::sentry::{last_words, watch};
+use super::requests::Requests;
+use super::rma::Rma;
+use crate::comm::deadline::{report_waiting, watch};
+use crate::comm::message::{Envelope, Failure, Message};
+use crate::comm::settings::Settings;
 use crate::comm::stopwatch::Stopwatch;
+use crate::comm::temp_file::report_fatal;
 use crate::comm::transport::{Group, Plan, Transport, pause};
 use crate::comm::window::{Extent, Memory};
 use crate::error::{Error, Result};
@@ -27,41 +27,28 @@ const GRACE: Duration = Duration::from_secs(3);
 
 struct Mpi {
     process: &'static Process,
-    timeout: Duration,
+    settings: Settings,
+    /// The same in every process.
+    number: i32,
     job: SharedJob,
-    courier: Thread,
-}
-
-/// Holding this lock is the right to call MPI. Empty once the job is closed.
-#[derive(Clone)]
-pub(super) struct SharedJob(Arc<Mutex<Option<Job>>>);
-
-pub(super) struct Job {
-    post: Post,
-    /// The communicator of each group that has run a collective.
-    groups: HashMap<u64, Handle>,
-    /// The windows that are not yet freed, by id, in the order of their making.
-    pub windows: Vec<(u64, Handle)>,
-    /// An error that the courier met, for the rank's own thread to report.
-    fault: Option<Error>,
+    progress: Thread,
 }
 
 impl MpiLauncher {
     /// Starts MPI, unless it has started, and gives the number of processes.
-    pub fn start(&self, timeout: Duration) -> Result<usize> {
-        Ok(Process::get(self, timeout)?.size)
+    pub fn start(&self, settings: Settings) -> Result<usize> {
+        Ok(Process::get(self, settings)?.size)
     }
 
-    /// Begins a job with the other processes.
-    pub fn connect(&self, timeout: Duration) -> Result<Box<dyn Transport>> {
-        let process = Process::get(self, timeout)?;
-        let post = Post::new(&process.api, process.begin(timeout)?, process.size);
-        let job = Job { post, groups: HashMap::new(), windows: Vec::new(), fault: None };
-        let job = SharedJob(Arc::new(Mutex::new(Some(job))));
+    /// Begins a job with the other processes, and its first run.
+    pub fn connect(&self, settings: Settings) -> Result<Box<dyn Transport>> {
+        let process = Process::get(self, settings)?;
+        let (number, comm) = process.begin_job(settings)?;
+        let job = SharedJob::new(Requests::new(&process.api, comm, process.size));
         let shared = job.clone();
-        let courier =
-            thread::Builder::new().name("mpi courier".into()).spawn(move || deliver(&shared.0))?;
-        Ok(Box::new(Mpi { process, timeout, job, courier: courier.thread().clone() }))
+        let progress =
+            thread::Builder::new().name("mpi progress".into()).spawn(move || shared.progress())?;
+        Ok(Box::new(Mpi { process, settings, number, job, progress: progress.thread().clone() }))
     }
 
     /// This process's rank, if it has started MPI.
@@ -70,101 +57,49 @@ impl MpiLauncher {
     }
 }
 
-/// Keeps messages moving while the rank computes: MPI makes progress only inside its calls.
-fn deliver(job: &Mutex<Option<Job>>) {
-    const SERVING: Duration = Duration::from_micros(200);
-    const BUSY: Duration = Duration::from_micros(500);
-    const IDLE: Duration = Duration::from_millis(16);
-    let (mut rest, mut longest) = (BUSY, IDLE);
-    loop {
-        thread::park_timeout(rest);
-        // A rank that is in MPI needs no courier, and may have to share its core with it.
-        rest = IDLE.min(8 * longest).min(2 * rest);
-        let Some(mut job) = job.try_lock() else { continue };
-        let Some(job) = job.as_mut().filter(|job| job.fault.is_none()) else { return };
-        job.fault = job.post.progress().err();
-        // Some libraries serve a window's transfers only within its owner's calls.
-        longest = if job.windows.is_empty() { IDLE } else { SERVING };
-        rest = rest.min(longest);
-        if !job.post.is_idle() {
-            rest = rest.min(BUSY);
-        }
-    }
-}
-
-impl SharedJob {
-    pub fn lock(&self) -> Result<MappedMutexGuard<'_, Job>> {
-        let job = MutexGuard::try_map(self.0.lock(), Option::as_mut);
-        let mut job = job.map_err(|_| fault("the job has ended"))?;
-        job.fault.take().map_or(Ok(job), Err)
-    }
-}
-
-impl Job {
-    pub fn size(&self) -> usize {
-        self.post.sent.len()
-    }
-
-    pub fn communicator(&mut self, api: &Api, group: &Group) -> Result<Handle> {
-        if let Some(&comm) = self.groups.get(&group.id) {
-            return Ok(comm);
-        }
-        let ranks: Vec<c_int> = group.ranks.iter().map(|&rank| rank as c_int).collect();
-        let [mut all, mut members, mut comm] = [Handle::default(); 3];
-        // Open MPI takes the tag from the space of ordinary messages, so it must not be one of ours.
-        let tag = 2 + (group.id % 30_000) as c_int;
-        // SAFETY: the outputs are locals, and every member makes this call at the same collective.
-        unsafe {
-            api.MPI_Comm_group(self.post.comm, &mut all)?;
-            api.MPI_Group_incl(all, ranks.len() as c_int, ranks.as_ptr(), &mut members)?;
-            api.MPI_Comm_create_group(self.post.comm, members, tag, &mut comm)?;
-            api.MPI_Comm_set_errhandler(comm, api.handles.errors_return)?;
-            api.MPI_Group_free(&mut members)?;
-            api.MPI_Group_free(&mut all)?;
-        }
-        self.groups.insert(group.id, comm);
-        Ok(comm)
-    }
-
-    /// Receives every letter still on its way here, so that a later job meets none, and frees the
-    /// windows and communicators. Gives `false` if the other ranks do not join in within `limit`.
+impl Mpi {
+    /// Drains the job with the other ranks, and frees it unless it goes on, which this tells.
     ///
     /// # Safety
-    /// Unless this gives `Ok(true)`, the process must end without another call into MPI but abort.
-    unsafe fn drain(&mut self, process: &Process, limit: Duration) -> Result<bool> {
-        let (api, start, mut waited) = (&process.api, Instant::now(), Stopwatch::start());
-        let mut due = std::mem::ManuallyDrop::new(vec![0i64; process.size]);
-        let (sent, mut request) = (self.post.sent.as_ptr().cast(), Handle::default());
-        // SAFETY: both arrays have an entry for each rank, and neither is freed before it is done.
-        unsafe {
-            api.MPI_Iallreduce(
-                sent,
-                due.as_mut_ptr().cast(),
-                process.size as c_int,
-                api.handles.i64,
-                api.handles.sum,
-                self.post.comm,
-                &mut request,
-            )?;
-            while !(api.is_done(&mut request)?
-                && self.post.received == due[process.rank]
-                && self.post.is_idle())
-            {
-                if waited.elapsed() > limit {
-                    return Ok(false);
+    /// As for [`Job::drain`].
+    unsafe fn settle(
+        &self,
+        job: &mut Job,
+        failure: Option<&Failure>,
+        is_last: bool,
+    ) -> Result<bool> {
+        // The rank that failed gives up first, so that its message is the one printed.
+        let timeout = failure.map_or(self.settings.timeout, |failure| {
+            if failure.rank == self.rank() { GRACE } else { 2 * GRACE }
+        });
+        let mut waited = Some(Stopwatch::start());
+        let check = || {
+            if waited.take_if(|waited| waited.elapsed() > timeout).is_some() {
+                let late = || fault("timed out at the end of the job");
+                let error = failure.cloned().map_or_else(late, Error::from);
+                if self.settings.may.exit {
+                    return Err(error);
                 }
-                self.post.progress()?;
-                pause(start);
+                report_waiting(error);
             }
-            std::mem::ManuallyDrop::drop(&mut due);
-            for (_, window) in self.windows.drain(..) {
-                watch("the end of the job", limit, || rma::free(api, window))?;
+            Ok(())
+        };
+        let api = &self.process.api;
+        // SAFETY: the caller's. All ranks learn of a failure, and agree on the last run.
+        unsafe {
+            if !job.drain((api, self.rank()), failure.is_some(), check)? && !is_last {
+                return Ok(true);
             }
-            for comm in self.groups.values_mut().chain([&mut self.post.comm]) {
-                api.MPI_Comm_free(comm)?;
-            }
+            watch("the end of the job", Settings { timeout, ..self.settings }, || job.free(api))?;
         }
-        Ok(true)
+        Ok(false)
+    }
+}
+
+impl Drop for Mpi {
+    /// A job that was not ended leaves its handles to `MPI_Finalize`, but not its thread.
+    fn drop(&mut self) {
+        self.job.0.lock().take_if(|job| !job.is_running);
     }
 }
 
@@ -185,67 +120,83 @@ impl Transport for Mpi {
         self.process.size
     }
 
-    fn post(&self, to: usize, letter: Letter, tensors: Vec<Tensor>) -> Result<()> {
-        self.job.lock()?.post.send(to, letter, &tensors)?;
+    fn send(&self, to: usize, message: Message, tensors: Vec<Tensor>) -> Result<()> {
+        self.job.lock()?.requests.send(to, message, &tensors)?;
         if tensors.iter().any(|tensor| tensor.elem_count() > 1 << 12) {
-            self.courier.unpark();
+            self.progress.unpark();
         }
         Ok(())
     }
 
-    fn collect(&self, patience: Duration) -> Result<Option<Mail>> {
+    fn recv(&self, patience: Duration) -> Result<Option<Envelope>> {
         let (start, mut job) = (Instant::now(), self.job.lock()?);
-        let Job { post, windows, .. } = &mut *job;
+        let Job { requests, windows, .. } = &mut *job;
         loop {
-            if post.arrived.is_empty() {
-                post.progress()?;
+            if requests.arrived.is_empty() {
+                requests.progress()?;
             }
-            if !post.arrived.is_empty() || start.elapsed() >= patience {
-                return Ok(post.arrived.pop_front());
+            if !requests.arrived.is_empty() || start.elapsed() >= patience {
+                return Ok(requests.arrived.pop_front());
             }
             // A transfer may advance only a fragment with each call, so sleeping would throttle it.
-            if post.is_idle() && windows.is_empty() { pause(start) } else { thread::yield_now() }
+            if requests.is_idle() && windows.is_empty() {
+                pause(start)
+            } else {
+                thread::yield_now()
+            }
         }
     }
 
     fn offload(&self, group: &Group, dtype: DType, plan: Plan) -> Result<Option<Vec<Tensor>>> {
         let (api, mut job) = (&self.process.api, self.job.lock()?);
-        watch("a collective of MPI", self.timeout, || {
+        watch("a collective of MPI", self.settings, || {
             Native { api, comm: job.communicator(api, group)?, me: group.me, dtype }.run(plan)
         })
     }
 
     fn expose(&self, group: &Group, id: u64, extents: &[Extent]) -> Result<Arc<dyn Memory>> {
         let rma =
-            Rma::open(&self.process.api, self.job.clone(), self.timeout, (group, id), extents)?;
-        self.courier.unpark();
+            Rma::open(&self.process.api, self.job.clone(), self.settings, (group, id), extents)?;
+        self.progress.unpark();
         Ok(Arc::new(rma))
     }
 
-    fn close(&self, failure: Option<&Failure>) -> Result<Vec<Mail>> {
+    fn begin_run(&self) -> Result<()> {
+        let mut guard = self.job.0.lock();
+        if let Some(mut job) = guard.take_if(|job| !job.is_running) {
+            self.process.begin_run(self.number, self.settings)?;
+            job.is_running = true;
+            *guard = Some(job);
+            self.progress.unpark();
+        }
+        Ok(())
+    }
+
+    fn end_run(&self, failure: Option<&Failure>, is_last: bool) -> Result<Vec<Envelope>> {
         let mut guard = self.job.0.lock();
         let Some(mut job) = guard.take() else { return Ok(Vec::new()) };
-        // The rank that failed gives up first, so that its message is the one printed.
-        let limit = failure.map_or(self.timeout, |failure| {
-            if failure.rank == self.rank() { GRACE } else { 2 * GRACE }
-        });
-        // SAFETY: anything but success ends the process below, with `job` still alive.
-        let error = match (unsafe { job.drain(self.process, limit) }, failure) {
-            (Ok(true), _) => {
-                self.process.end();
-                return Ok(job.post.arrived.drain(..).collect());
+        // SAFETY: after an error the job is leaked, and the process gives up MPI or ends.
+        let error = match unsafe { self.settle(&mut job, failure, is_last) } {
+            Ok(goes_on) => {
+                let late = job.requests.arrived.drain(..).collect();
+                job.is_running = false;
+                *guard = goes_on.then_some(job);
+                self.process.end_run();
+                return Ok(late);
             }
-            (_, Some(failure)) => failure.clone().into(),
-            (Ok(false), None) => fault("timed out at the end of the job"),
-            (Err(error), None) => error,
+            Err(error) => failure.map_or(error, |failure| failure.clone().into()),
         };
+        let job = std::mem::ManuallyDrop::new(job);
+        if !self.settings.may.exit {
+            self.process.give_up();
+            return Err(error);
+        }
         // Of ranks that failed at once, the lowest speaks, and its abort ends the others.
-        let is_lower =
-            |mail: &Mail| matches!(&mail.letter, Letter::Poison(other) if other.rank < self.rank());
-        if job.post.arrived.iter().any(is_lower) {
+        let is_lower = |envelope: &Envelope| matches!(&envelope.message, Message::Poison(other) if other.rank < self.rank());
+        if job.requests.arrived.iter().any(is_lower) {
             thread::sleep(GRACE);
         }
-        last_words(error);
+        report_fatal(error);
         // SAFETY: ends every process of the job.
         let _ = unsafe { self.process.api.MPI_Abort(self.process.api.handles.world, 1) };
         std::process::exit(1)

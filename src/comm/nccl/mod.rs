@@ -3,62 +3,53 @@
 mod api;
 mod queue;
 mod rendezvous;
+mod state;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use candle_core::cuda::cudarc::driver::CudaStream;
-use candle_core::{DType, Device, Shape, Tensor};
+use candle_core::{DType, Shape, Tensor};
 
 use self::api::{Id, Invitation, Step, can_reduce};
 pub(super) use self::api::{check_version_for_threads, version};
-use self::queue::{Launch, Peers, Queue, Transfer};
-use self::rendezvous::Outbox;
-use super::endpoint::Line;
-use super::fabric::{Call, Fabric, Transfers, Work};
-use super::letter::{Channel, Offer, Request};
+use self::queue::{Launch, Peers, Transfer};
+pub(super) use self::state::Nccl;
+use super::agreement::agree;
+use super::backend::{Backend, Call, Transfers, Work};
+use super::message::{Channel, Offer, Request};
+use super::messenger::Messenger;
 use super::transport::Plan;
 use crate::error::Result;
-use crate::local::cast::cast;
+use crate::local::cast::{cast, widen};
 use crate::local::copy::{compact, join, reshape};
-use crate::local::cuda::{self, fault, uninit};
-use crate::local::host::zeros;
-use crate::local::number::{accumulator, widen};
+use crate::local::cuda::{fault, uninit};
+use crate::local::device::zeros;
+use crate::local::number::accumulator;
 use crate::sharding::ReduceOp;
 
-pub(super) struct Nccl {
-    queue: Arc<Queue>,
-    outbox: Outbox,
-    /// The rank's own stream.
-    compute: Arc<CudaStream>,
-    device: Device,
-}
-
 impl Nccl {
-    pub fn new(device: &Device) -> Result<Self> {
-        let compute = cuda::stream(device)?;
-        let queue = Arc::new(Queue::new(compute.context().clone()));
-        Ok(Self { queue, outbox: Outbox::default(), compute, device: device.clone() })
-    }
-
     /// Enqueues a collective as one NCCL group, after what the rank has computed so far.
-    fn start(&self, Call { line, header, group }: Call, steps: Vec<Step>) -> Result<Arc<Transfer>> {
+    fn start(
+        &self,
+        Call { messenger, header, group }: Call,
+        steps: Vec<Step>,
+    ) -> Result<Arc<Transfer>> {
         let peers = Peers::Group(group.id);
         let mut invitation = None;
         if !self.queue.knows(peers) {
             // Not `ncclCommSplit`, which needs every rank of the parent.
             let id = if group.me == 0 { Id::new()?.to_bytes() } else { Vec::new() };
-            let id = Id::from_bytes(&header.agree(line, group, Some(id))?[0])?;
+            let id = Id::from_bytes(&agree(messenger, header, group, Some(id))?[0])?;
             invitation = Some(Invitation { id, size: group.ranks.len(), rank: group.me });
         }
         let after = self.compute.record_event(None).map_err(fault)?;
         let launch = Launch { call: header.call.clone(), peers, invitation, after, steps };
         // No header has shown that the others are here. One may first want what this rank offers,
         // and NCCL waits for it if it has a connection to make.
-        if !line.settings.checks && self.has_offers() {
-            return self.queue.launch_aside(line, launch);
+        if !messenger.settings().checks && self.has_offers() {
+            return self.queue.launch_aside(messenger, launch);
         }
-        self.queue.launch(line, launch)
+        self.queue.launch(messenger, launch)
     }
 
     /// What `results` gives once the rank's stream waits for the transfer.
@@ -109,7 +100,7 @@ impl Nccl {
     }
 }
 
-impl Fabric for Nccl {
+impl Backend for Nccl {
     fn exchange(
         &self,
         call: Call,
@@ -158,16 +149,28 @@ impl Fabric for Nccl {
         Ok(Some(self.work(self.start(call, vec![step])?, || Ok(tensors))))
     }
 
-    fn offer(&self, line: &mut Line, to: usize, channel: Channel, tensor: Tensor) -> Result<()> {
-        rendezvous::offer(self, line, to, channel, tensor)
+    fn offer(
+        &self,
+        messenger: &mut dyn Messenger,
+        to: usize,
+        channel: Channel,
+        tensor: Tensor,
+    ) -> Result<()> {
+        rendezvous::offer(self, messenger, to, channel, tensor)
     }
 
-    fn fetch(&self, line: &mut Line, call: &str, from: usize, offer: Offer) -> Result<Tensor> {
-        rendezvous::fetch(self, line, call, from, offer)
+    fn fetch(
+        &self,
+        messenger: &mut dyn Messenger,
+        call: &str,
+        from: usize,
+        offer: Offer,
+    ) -> Result<Tensor> {
+        rendezvous::fetch(self, messenger, call, from, offer)
     }
 
-    fn serve(&self, line: &mut Line, to: usize, request: Request) -> Result<()> {
-        rendezvous::serve(self, line, to, request)
+    fn serve(&self, messenger: &mut dyn Messenger, to: usize, request: Request) -> Result<()> {
+        rendezvous::serve(self, messenger, to, request)
     }
 
     fn has_offers(&self) -> bool {

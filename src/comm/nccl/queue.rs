@@ -16,9 +16,9 @@ use candle_core::cuda::cudarc::driver::{CudaContext, CudaEvent, CudaStream, resu
 use parking_lot::Mutex;
 
 use super::api::{Comm, Invitation, Step};
-use crate::comm::endpoint::Line;
-use crate::comm::fabric::{SETUP, Transfers};
-use crate::comm::sentry::watch;
+use crate::comm::backend::Transfers;
+use crate::comm::deadline::watch;
+use crate::comm::messenger::Messenger;
 use crate::comm::stopwatch::Stopwatch;
 use crate::error::{Error, Result};
 use crate::local::cuda::fault;
@@ -93,22 +93,26 @@ impl Queue {
     }
 
     /// Enqueues a transfer. NCCL waits for the peers only where it has connections to make.
-    pub fn launch(self: &Arc<Self>, line: &mut Line, launch: Launch) -> Result<Arc<Transfer>> {
+    pub fn launch(
+        self: &Arc<Self>,
+        messenger: &mut dyn Messenger,
+        launch: Launch,
+    ) -> Result<Arc<Transfer>> {
         if launch.invitation.is_some() {
-            return self.launch_aside(line, launch);
+            return self.launch_aside(messenger, launch);
         }
-        watch("a call of NCCL", line.settings.timeout.max(SETUP), || self.enqueue(launch))
+        watch("a call of NCCL", messenger.settings().for_setup(), || self.enqueue(launch))
     }
 
-    /// Enqueues from another thread, while this one answers letters. A failed job leaves it behind.
+    /// Enqueues from another thread, while this one answers messages. A failed job leaves it behind.
     pub fn launch_aside(
         self: &Arc<Self>,
-        line: &mut Line,
+        messenger: &mut dyn Messenger,
         launch: Launch,
     ) -> Result<Arc<Transfer>> {
         let (queue, call) = (self.clone(), launch.call.clone());
         let thread = thread::Builder::new().spawn(move || queue.enqueue(launch))?;
-        line.poll(&call, || thread.is_finished())?;
+        messenger.wait_until(&call, &|| thread.is_finished())?;
         thread.join().map_err(|_| Error::other("a call of NCCL panicked"))?
     }
 

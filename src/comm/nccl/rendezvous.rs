@@ -1,10 +1,10 @@
 //! A tensor from one rank to another, by a send that does not wait.
 //!
-//! NCCL has no tags, and its send occupies the GPU until the receive runs. So letters do the
+//! NCCL has no tags, and its send occupies the GPU until the receive runs. So messages do the
 //! matching, and NCCL hears of a tensor only when its receiver asks for it:
 //!
-//! 1. The sender keeps the tensor, and posts an *offer*.
-//! 2. The receiver picks the offer by its channel, and posts a *request*.
+//! 1. The sender keeps the tensor, and sends an *offer*.
+//! 2. The receiver picks the offer by its channel, and sends a *request*.
 //! 3. The sender, or its watchdog if it is busy, answers and enqueues the send.
 //! 4. The receiver enqueues the receive, which thus never waits on the GPU for another's program.
 //!
@@ -12,51 +12,24 @@
 //! requests. The first request carries its id. Connecting takes both ranks, so that one is answered
 //! when they have.
 
-use std::collections::HashMap;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::Ordering;
 
 use candle_core::Tensor;
-use candle_core::cuda::cudarc::driver::CudaEvent;
-use parking_lot::Mutex;
 
-use super::Nccl;
 use super::api::{Id, Invitation, Step};
 use super::queue::{Launch, Peers};
-use crate::comm::endpoint::Line;
-use crate::comm::letter::{Channel, Letter, Offer, Request};
+use super::state::Nccl;
+use crate::comm::message::{Channel, Message, Offer, Request};
+use crate::comm::messenger::Messenger;
 use crate::error::{Error, Result};
 use crate::local::cuda::{fault, uninit};
 
 const SENDER: usize = 0;
 const RECEIVER: usize = 1;
 
-/// The tensors on offer, each with the event that marks it as written.
-#[derive(Default)]
-pub(super) struct Outbox {
-    tensors: Mutex<HashMap<u64, (Tensor, CudaEvent)>>,
-    serial: AtomicU64,
-}
-
-impl Outbox {
-    pub fn is_empty(&self) -> bool {
-        self.tensors.lock().is_empty()
-    }
-
-    pub fn clear(&self) {
-        self.tensors.lock().clear();
-    }
-
-    fn take(&self, serial: u64) -> Result<(Tensor, CudaEvent)> {
-        self.tensors
-            .lock()
-            .remove(&serial)
-            .ok_or_else(|| Error::other("no such tensor is on offer"))
-    }
-}
-
 pub(super) fn offer(
     nccl: &Nccl,
-    line: &mut Line,
+    messenger: &mut dyn Messenger,
     to: usize,
     channel: Channel,
     tensor: Tensor,
@@ -65,17 +38,17 @@ pub(super) fn offer(
     let (dims, dtype) = (tensor.dims().to_vec(), tensor.dtype().as_str().to_owned());
     let written = nccl.compute.record_event(None).map_err(fault)?;
     nccl.outbox.tensors.lock().insert(serial, (tensor, written));
-    line.post(to, Letter::Offer(channel, Offer { serial, dims, dtype }), vec![])
+    messenger.send(to, Message::Offer(channel, Offer { serial, dims, dtype }), vec![])
 }
 
 pub(super) fn fetch(
     nccl: &Nccl,
-    line: &mut Line,
+    messenger: &mut dyn Messenger,
     call: &str,
     from: usize,
     Offer { serial, dims, dtype }: Offer,
 ) -> Result<Tensor> {
-    if from == line.transport.rank() {
+    if from == messenger.rank() {
         return Ok(nccl.outbox.take(serial)?.0);
     }
     let output = uninit(dims, dtype.parse().map_err(Error::other)?, &nccl.device)?;
@@ -87,23 +60,30 @@ pub(super) fn fetch(
         (invitation.is_some(), vec![Step::Receive { output: output.clone(), from: SENDER }]);
     let launch =
         Launch { call: format!("{call} from rank {from}"), peers, invitation, after, steps };
-    let answer = |line: &mut Line| line.wait(call, from, |letter| matches!(letter, Letter::Sent));
+    let answer = |messenger: &mut dyn Messenger| {
+        messenger.recv(call, from, &|message| matches!(message, Message::Sent))
+    };
     // Streams may share a queue of the GPU, so two ranks that fetch from each other must not both
     // enqueue their sends first.
-    line.holding_requests(from < line.transport.rank(), |line| {
-        line.post(from, Letter::Request(request), vec![])?;
-        if !connects {
-            answer(line)?;
-        }
-        nccl.queue.launch(line, launch)?.precede(&nccl.compute)
-    })?;
+    messenger.hold_requests(from < messenger.rank())?;
+    messenger.send(from, Message::Request(request), vec![])?;
+    if !connects {
+        answer(messenger)?;
+    }
+    nccl.queue.launch(messenger, launch)?.precede(&nccl.compute)?;
+    messenger.hold_requests(false)?;
     if connects {
-        answer(line)?;
+        answer(messenger)?;
     }
     Ok(output)
 }
 
-pub(super) fn serve(nccl: &Nccl, line: &mut Line, to: usize, request: Request) -> Result<()> {
+pub(super) fn serve(
+    nccl: &Nccl,
+    messenger: &mut dyn Messenger,
+    to: usize,
+    request: Request,
+) -> Result<()> {
     let (input, after) = nccl.outbox.take(request.serial)?;
     let id = request.id.as_deref().map(Id::from_bytes).transpose()?;
     let invitation = id.map(|id| Invitation { id, size: 2, rank: SENDER });
@@ -111,8 +91,9 @@ pub(super) fn serve(nccl: &Nccl, line: &mut Line, to: usize, request: Request) -
     let connects = invitation.is_some();
     // Once the send runs, a library that loads a kernel may hold up this thread until it is over.
     if !connects {
-        line.post(to, Letter::Sent, vec![])?;
+        messenger.send(to, Message::Sent, vec![])?;
     }
-    nccl.queue.launch(line, Launch { call, peers: Peers::To(to), invitation, after, steps })?;
-    if connects { line.post(to, Letter::Sent, vec![]) } else { Ok(()) }
+    nccl.queue
+        .launch(messenger, Launch { call, peers: Peers::To(to), invitation, after, steps })?;
+    if connects { messenger.send(to, Message::Sent, vec![]) } else { Ok(()) }
 }

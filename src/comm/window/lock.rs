@@ -10,7 +10,7 @@ use std::time::Duration;
 use super::Window;
 use super::ledger::Held;
 use super::memory::Control;
-use crate::comm::endpoint::Line;
+use crate::comm::context::Context;
 use crate::comm::stopwatch::Stopwatch;
 use crate::error::{Result, ensure};
 
@@ -49,12 +49,12 @@ impl Window {
     #[track_caller]
     pub fn lock(&self, key: &str) -> Result<LockGuard<'_>> {
         let buffer = self.find("lock", key)?;
-        let token = self.comm.endpoint.call("lock", |line| {
-            if line.ledger().has_locked(self.id, buffer) {
+        let token = self.comm.endpoint.call("lock", |context| {
+            if context.ledger().has_locked(self.id, buffer) {
                 return Ok(None);
             }
-            let token = self.acquire(line, "lock", buffer, true)?.holder;
-            line.ledger().locks.push(Held { window: self.id, buffer, token });
+            let token = self.acquire(context, "lock", buffer, true)?.holder;
+            context.ledger().locks.push(Held { window: self.id, buffer, token });
             Ok(Some(token))
         })?;
         ensure!(token.is_some(), "lock", "this rank has already locked {}", self.name(buffer));
@@ -101,7 +101,7 @@ impl Window {
             pick(words.counts()) >= goal || start.borrow_mut().elapsed() >= timeout
         };
         let words =
-            self.comm.endpoint.call(op, |line| self.watch(line, op, buffer, false, over))?;
+            self.comm.endpoint.call(op, |context| self.watch(context, op, buffer, false, over))?;
         let (count, seconds) = (pick(words.counts()), timeout.as_secs_f64());
         ensure!(
             count >= goal,
@@ -115,15 +115,15 @@ impl Window {
     /// Runs a transfer under the buffer's lock, and adds `messages` to its counts.
     pub(super) fn locked<T>(
         &self,
-        line: &mut Line,
+        context: &mut Context,
         op: &'static str,
         buffer: usize,
         messages: Counts,
         transfer: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
-        let claim = match line.ledger().has_locked(self.id, buffer) {
+        let claim = match context.ledger().has_locked(self.id, buffer) {
             true => NOTHING,
-            false => self.acquire(line, op, buffer, messages.received > 0)?,
+            false => self.acquire(context, op, buffer, messages.received > 0)?,
         };
         let result = transfer()?;
         let (sent, received) = (messages.sent as i64, messages.received as i64);
@@ -133,25 +133,32 @@ impl Window {
 
     /// Takes the lock, and gives what it added to the words. A writer that has staked its claim
     /// keeps new readers out, so that a stream of them cannot starve it.
-    fn acquire(&self, line: &mut Line, op: &str, buffer: usize, writes: bool) -> Result<Control> {
-        let claim = if writes { writer(new_token(line)) } else { Control { users: 1, ..NOTHING } };
+    fn acquire(
+        &self,
+        context: &mut Context,
+        op: &str,
+        buffer: usize,
+        writes: bool,
+    ) -> Result<Control> {
+        let claim =
+            if writes { writer(new_token(context)) } else { Control { users: 1, ..NOTHING } };
         loop {
             let before = self.memory.add(buffer, claim)?;
             if before.writers() == 0 {
                 if writes && before.readers() > 0 {
-                    self.watch(line, op, buffer, false, |words| words.readers() == 0)?;
+                    self.watch(context, op, buffer, false, |words| words.readers() == 0)?;
                 }
                 return Ok(claim);
             }
             self.memory.add(buffer, -claim)?;
-            self.watch(line, op, buffer, true, |words| words.writers() == 0)?;
+            self.watch(context, op, buffer, true, |words| words.writers() == 0)?;
         }
     }
 
-    /// Looks at a buffer's words until `over` accepts them, and attends to the mail in between.
+    /// Looks at a buffer's words until `over` accepts them, and attends to messages in between.
     fn watch(
         &self,
-        line: &mut Line,
+        context: &mut Context,
         op: &str,
         buffer: usize,
         for_holder: bool,
@@ -159,7 +166,7 @@ impl Window {
     ) -> Result<Control> {
         let call = format!("{op} on {}", self.name(buffer));
         let owner = self.comm.members()[self.buffers[buffer].owner];
-        let mut vigil = line.begin_wait(&call);
+        let mut wait = context.begin_wait(&call);
         loop {
             let words = self.memory.add(buffer, NOTHING)?;
             if over(words) {
@@ -167,10 +174,10 @@ impl Window {
             }
             // While others try for the lock, the sum of their tokens names nobody. Nor does 0.
             let holder = words.holder as u32 as usize;
-            let known = for_holder && words.writers() == 1 && holder < line.transport.size();
+            let known = for_holder && words.writers() == 1 && holder < context.transport.size();
             let (rank, token) = if known { (holder, words.holder) } else { (owner, 0) };
-            let rest = (vigil.waited() / 8).clamp(Duration::from_micros(10), LONGEST_REST);
-            line.listen(&mut vigil, rank, Some(token), rest)?;
+            let rest = (wait.waited() / 8).clamp(Duration::from_micros(10), LONGEST_REST);
+            context.listen(&mut wait, rank, Some(token), rest)?;
         }
     }
 }
@@ -178,16 +185,16 @@ impl Window {
 impl Drop for LockGuard<'_> {
     fn drop(&mut self) {
         // A failure here has poisoned the world, which ends every wait for the lock.
-        let _ = self.window.comm.endpoint.call("unlock", |line| {
-            line.ledger().locks.retain(|lock| lock.token != self.token);
+        let _ = self.window.comm.endpoint.call("unlock", |context| {
+            context.ledger().locks.retain(|lock| lock.token != self.token);
             self.window.memory.add(self.buffer, -writer(self.token))
         });
     }
 }
 
 /// Names one claim: the claimant's rank in the world in the low half, and a serial number above.
-fn new_token(line: &mut Line) -> i64 {
-    let (rank, ledger) = (line.transport.rank() as i64, line.ledger());
+fn new_token(context: &mut Context) -> i64 {
+    let (rank, ledger) = (context.transport.rank() as i64, context.ledger());
     ledger.claims = ledger.claims.wrapping_add(1).max(1);
     i64::from(ledger.claims) << 32 | rank
 }

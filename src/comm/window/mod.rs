@@ -98,7 +98,7 @@ impl Window {
     #[track_caller]
     pub fn fence(&mut self) -> Result<()> {
         let mine = (self.id, self.to_string(), std::mem::take(self.doomed.get_mut()));
-        let notes = self.comm.share("fence", &mine)?;
+        let notes = self.comm.all_gather_object("fence", &mine)?;
         if let Some(other) = notes.iter().position(|note| note.0 != notes[0].0) {
             let reason =
                 format!("rank 0 is at {}, but rank {other} at {}", notes[0].1, notes[other].1);

@@ -41,7 +41,8 @@ impl Communicator {
             }
         }
         let taken = |open: &Open| (open.group, open.tag) == (self.id(), tag) && tag.is_some();
-        let taken = self.endpoint.call(OP, |line| Ok(line.ledger().open.iter().any(taken)))?;
+        let taken =
+            self.endpoint.call(OP, |context| Ok(context.ledger().open.iter().any(taken)))?;
         ensure!(!taken, OP, "tag {} is in use; close its window first", tag.unwrap_or_default());
 
         let id = fingerprint((self.id(), self.serial(OP)?));
@@ -50,9 +51,9 @@ impl Communicator {
             bytes: info.len * info.dtype.size_in_bytes(),
         };
         let extents: Vec<Extent> = buffers.iter().map(extent).collect();
-        let memory = self.endpoint.call(OP, |line| {
-            let memory = line.transport.expose(&self.group, id, &extents)?;
-            line.ledger().open.push(Open { id, group: self.id(), tag, memory: memory.clone() });
+        let memory = self.endpoint.call(OP, |context| {
+            let memory = context.transport.expose(&self.group, id, &extents)?;
+            context.ledger().open.push(Open { id, group: self.id(), tag, memory: memory.clone() });
             for &(key, tensor) in mine {
                 with_bytes(&staged(tensor)?, |bytes| memory.write(indices[key], 0, bytes))??;
             }
@@ -68,7 +69,8 @@ impl Communicator {
         let describe = |&(key, tensor): &(&str, &Tensor)| {
             (key.to_owned(), tensor.elem_count(), tensor.dtype().as_str().to_owned())
         };
-        let offers = self.share(OP, &(tag, mine.iter().map(describe).collect::<Vec<_>>()))?;
+        let offers =
+            self.all_gather_object(OP, &(tag, mine.iter().map(describe).collect::<Vec<_>>()))?;
         let (first, mut buffers) = (offers[0].0, Vec::new());
         let name = |tag: Option<u32>| tag.map_or("no tag".into(), |tag| format!("tag {tag}"));
         for (owner, (tag, offer)) in offers.into_iter().enumerate() {
@@ -89,14 +91,15 @@ impl Communicator {
 
     /// Frees the windows of this group that no rank has any more.
     pub(super) fn free_dropped_windows(&self, op: &'static str) -> Result<()> {
-        let mine: Vec<u64> = self.endpoint.call(op, |line| {
-            let kept = line.ledger().open.iter().filter(|open| Arc::strong_count(&open.memory) > 1);
+        let mine: Vec<u64> = self.endpoint.call(op, |context| {
+            let kept =
+                context.ledger().open.iter().filter(|open| Arc::strong_count(&open.memory) > 1);
             Ok(kept.map(|open| open.id).collect())
         })?;
-        let kept = self.share(op, &mine)?.concat();
-        self.endpoint.call(op, |line| {
+        let kept = self.all_gather_object(op, &mine)?.concat();
+        self.endpoint.call(op, |context| {
             let dropped = |open: &mut Open| open.group == self.id() && !kept.contains(&open.id);
-            line.ledger().open.extract_if(.., dropped).try_for_each(|open| open.memory.free())
+            context.ledger().open.extract_if(.., dropped).try_for_each(|open| open.memory.free())
         })
     }
 }

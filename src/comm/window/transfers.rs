@@ -7,6 +7,7 @@ use candle_core::{DType, Device, Tensor, WithDType};
 use super::memory::Reading;
 use super::{Counts, Window};
 use crate::comm::Kind;
+use crate::comm::messenger::Messenger;
 use crate::error::{Result, ensure};
 use crate::local::combine::combine;
 use crate::local::copy::{contiguous, to_host};
@@ -75,9 +76,9 @@ impl Window {
             let runs = rows.chunk_by(|row, next| row + 1 == *next).map(run).collect();
             readings.push(Reading { buffer: self.find(op, key)?, runs });
         }
-        self.comm.endpoint.call(op, |line| {
+        self.comm.endpoint.call(op, |context| {
             for reading in &readings {
-                line.traffic().count(Kind::Get, self.payload(reading.buffer, reading.bytes()));
+                context.count(Kind::Get, self.payload(reading.buffer, reading.bytes()));
             }
             self.memory.read(&readings, dtype)
         })
@@ -113,9 +114,9 @@ impl Window {
         messages: Counts,
         copy: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
-        self.comm.endpoint.call(kind.name(), |line| {
-            line.traffic().count(kind, self.payload(buffer, bytes.len()));
-            self.locked(line, kind.name(), buffer, messages, copy)
+        self.comm.endpoint.call(kind.name(), |context| {
+            context.count(kind, self.payload(buffer, bytes.len()));
+            self.locked(context, kind.name(), buffer, messages, copy)
         })
     }
 

@@ -9,7 +9,7 @@ use half::{bf16, f16};
 
 use super::fault;
 use super::scalar::Number;
-use crate::local::memory::check_room;
+use crate::local::memory::check_allocation;
 
 type ReadRows = dyn Fn(Range<usize>, &mut Values) -> Result<()> + Send + Sync;
 
@@ -51,7 +51,7 @@ impl Array {
         if values.bytes.len() != count * self.dtype.size_in_bytes() {
             return Err(ErrorKind::UnexpectedEof.into());
         }
-        check_room(values.bytes.len()).map_err(fault)?;
+        check_allocation(values.bytes.len()).map_err(fault)?;
         Tensor::from_raw_buffer(&values.bytes, self.dtype, &shape, &Device::Cpu).map_err(fault)
     }
 }

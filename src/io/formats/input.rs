@@ -11,6 +11,9 @@ use super::{fault, quoted};
 /// The longest line or header, which bounds what a damaged file makes us hold.
 pub const MAX_LINE: usize = 16 << 20;
 
+/// The most that compressed data may claim to grow. Deflate reaches 1,032 and LZMA about 7,000.
+pub const MAX_EXPANSION: u64 = 8192;
+
 pub type Input = BufReader<File>;
 
 /// A file that can be read again and again, from any byte.

@@ -1,18 +1,21 @@
 //! NumPy's `.npy`, versions 1 to 3.
 
-use std::io::{Read, Result, Seek};
+use std::io::{Error, Read, Result, Seek};
 
 use candle_core::DType;
+use py_literal::Value;
 
 use super::array::{Array, Values, element_count};
-use super::block::{Block, Encoding};
-use super::input::{MAX_LINE, Source, read_bytes};
+use super::data_array::{DataArray, Encoding};
+use super::input::{Source, read_bytes};
 use super::records::Records;
 use super::scalar::{Order, Scalar};
-use super::{Contents, fault, left_out, quoted, without_z};
+use super::{Contents, fault, left_out, python, quoted, without_z};
 
 /// Reading past fewer values than this is quicker than seeking.
 const SHORT_GAP: usize = 1 << 14;
+
+const MAX_HEADER: usize = 1 << 20;
 
 pub fn open(source: Source) -> Result<Contents> {
     let mut input = source.at(0)?;
@@ -25,49 +28,74 @@ pub fn open(source: Source) -> Result<Contents> {
         _ => refuse!("not a NumPy file of version 1, 2 or 3"),
     };
     let offset = source.end_of(input.stream_position()?, length, 1, "bytes of header")?;
-    let mut header = vec![0; length.min(MAX_LINE)];
+    let mut header = vec![0; length.min(MAX_HEADER)];
     input.read_exact(&mut header)?;
-    let header = match magic[6] {
+    let header = parse(&match magic[6] {
         3 => String::from_utf8_lossy(&header).into_owned(),
         _ => header.into_iter().map(char::from).collect(),
+    })?;
+    let entry = |key: &str| {
+        let mut entries = header.as_dict().into_iter().flatten();
+        let found = entries.find(|(name, _)| name.as_string().is_some_and(|name| name == key));
+        found.map(|(_, value)| value).ok_or_else(|| fault(format!("the header has no {key}")))
     };
-    let header = header.replace('"', "'");
 
-    let dtype = entry(&header, "descr")?;
-    let shape = parse_shape(entry(&header, "shape")?)
-        .ok_or_else(|| fault("the header's shape is damaged"))?;
-    if let Some(fields) = dtype.strip_prefix('[') {
-        let [count] = shape[..] else { refuse!("a structured dtype needs one dim, not {shape:?}") };
-        return structured(fields, |size| Records::plain(source, offset, count, size));
-    }
-    let (scalar, order) = parse_dtype(dtype.split('\'').nth(1).unwrap_or(dtype))?;
-    let block = Block::new(&source, offset, Encoding::Raw(order), scalar, element_count(&shape)?)?;
-    let array = match entry(&header, "fortran_order")? {
-        text if text.starts_with("True") && shape.len() > 1 => column_major(block, shape),
-        text if text.starts_with("True") || text.starts_with("False") => block.into_array(shape)?,
+    let shape = dims(entry("shape")?).ok_or_else(|| fault("the header's shape is damaged"))?;
+    let (scalar, order) = match (entry("descr")?, &shape[..]) {
+        (Value::String(dtype), _) => parse_dtype(dtype)?,
+        (Value::List(fields), &[count]) => {
+            return structured(fields, |size| Records::plain(source, offset, count, size));
+        }
+        (Value::List(_), _) => refuse!("a structured dtype needs one dim, not {shape:?}"),
+        _ => refuse!("the header's descr is damaged"),
+    };
+    let stored =
+        DataArray::new(&source, offset, Encoding::Raw(order), scalar, element_count(&shape)?)?;
+    let array = match entry("fortran_order")? {
+        Value::Boolean(true) if shape.len() > 1 => column_major(stored, shape),
+        Value::Boolean(_) => stored.into_array(shape)?,
         _ => refuse!("the header's fortran_order is damaged"),
     };
     Ok(Contents { points: Some(array), ..Contents::default() })
 }
 
-/// The header from the value of `key` on.
-fn entry<'a>(header: &'a str, key: &str) -> Result<&'a str> {
-    // A field of a record may have the same name.
-    let value = (header.match_indices(&format!("'{key}'")))
-        .find_map(|(at, key)| header[at + key.len()..].trim_start().strip_prefix(':'));
-    value.map(str::trim_start).ok_or_else(|| fault(format!("the header has no {key}")))
+/// The header is a Python literal.
+fn parse(header: &str) -> Result<Value> {
+    // The parser's time doubles with each level, and a field's shape is on the fourth.
+    let (mut code, mut depth) = (String::new(), 0);
+    for (c, is_code) in
+        python::characters(header.trim_matches(|c: char| c.is_whitespace() || c == '\0'))
+    {
+        depth +=
+            if is_code { i32::from("([{".contains(c)) - i32::from(")]}".contains(c)) } else { 0 };
+        if depth > 4 {
+            return Err(unsupported());
+        }
+        // Python 2 wrote `3L`.
+        code.extend((!is_code || c != 'L').then_some(c));
+    }
+    code.parse().map_err(|_| fault("the header is damaged, or longer than 1 MiB"))
+}
+
+fn dims(shape: &Value) -> Option<Vec<usize>> {
+    shape.as_tuple()?.iter().map(|dim| dim.as_integer()?.try_into().ok()).collect()
+}
+
+fn unsupported() -> Error {
+    fault("this structured dtype is not supported: save one plain array")
 }
 
 /// An array of records, from its list of `('name', 'dtype')` and `('name', 'dtype', shape)`.
-fn structured(mut list: &str, records: impl FnOnce(usize) -> Result<Records>) -> Result<Contents> {
-    let unknown = || fault("this structured dtype is not supported: save one plain array");
+fn structured(list: &[Value], records: impl FnOnce(usize) -> Result<Records>) -> Result<Contents> {
     let (mut members, mut texts, mut size) = (Vec::new(), Vec::new(), 0usize);
-    while let Some(rest) = list.trim_start_matches([',', ' ']).strip_prefix("('") {
-        let (name, rest) =
-            rest.split_once("', '").filter(|(name, _)| !name.contains('\'')).ok_or_else(unknown)?;
-        let (dtype, rest) = rest.split_once('\'').ok_or_else(unknown)?;
-        let dims =
-            rest.strip_prefix(", ").map_or(Some(Vec::new()), parse_shape).ok_or_else(unknown)?;
+    for field in list {
+        let Some([Value::String(name), Value::String(dtype), shape @ ..]) =
+            field.as_tuple().map(Vec::as_slice)
+        else {
+            return Err(unsupported());
+        };
+        let (name, dims) =
+            (name.as_str(), shape.first().map_or(Some(Vec::new()), dims).ok_or_else(unsupported)?);
         let width = element_count(&dims)?;
         let text = |kind| dtype.get(1..)?.strip_prefix(kind)?.parse::<u32>().ok();
         let time = matches!(dtype.get(1..3), Some("M8" | "m8")).then_some(8);
@@ -85,11 +113,9 @@ fn structured(mut list: &str, records: impl FnOnce(usize) -> Result<Records>) ->
                 }
             };
         size = size.saturating_add(width.saturating_mul(bytes));
-        list =
-            rest.split_once(if rest.starts_with(')') { ")" } else { "))" }).ok_or_else(unknown)?.1;
     }
-    if !list.trim_start().starts_with(']') || size == 0 {
-        return Err(unknown());
+    if size == 0 {
+        return Err(unsupported());
     }
     let records = records(size)?;
     let mut take = |axis: &str| {
@@ -144,26 +170,19 @@ fn parse_dtype(name: &str) -> Result<(Scalar, Order)> {
     Ok((scalar, order))
 }
 
-fn parse_shape(text: &str) -> Option<Vec<usize>> {
-    let (dims, _) = text.strip_prefix('(')?.split_once(')')?;
-    let dims = dims.trim_end().split_terminator(',');
-    // Python 2 wrote `3L`.
-    dims.map(|dim| dim.trim().trim_end_matches('L').parse().ok()).collect()
-}
-
 /// Each column is a run of the file, so a range of rows is a stretch of every run.
-fn column_major(block: Block, shape: Vec<usize>) -> Array {
-    Array::new(shape.clone(), block.scalar.dtype(), move |rows, values| {
-        let (width, size) = (block.count / shape[0], values.dtype.size_in_bytes());
+fn column_major(stored: DataArray, shape: Vec<usize>) -> Array {
+    Array::new(shape.clone(), stored.scalar.dtype(), move |rows, values| {
+        let (width, size) = (stored.count / shape[0], values.dtype.size_in_bytes());
         values.bytes.resize(rows.len() * width * size, 0);
         let (mut numbers, mut run) =
-            (block.numbers(rows.start)?, Values::new(values.dtype, rows.len())?);
+            (stored.numbers(rows.start)?, Values::new(values.dtype, rows.len())?);
         let gap = shape[0] - rows.len();
         for column in 0..width {
             if column > 0 && gap < SHORT_GAP {
                 numbers.copy(gap, &mut run)?;
             } else if column > 0 {
-                numbers = block.numbers(column * shape[0] + rows.start)?;
+                numbers = stored.numbers(column * shape[0] + rows.start)?;
             }
             run.bytes.clear();
             numbers.copy(rows.len(), &mut run)?;

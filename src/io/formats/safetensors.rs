@@ -7,7 +7,7 @@ use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 
 use super::array::{Array, element_count};
-use super::block::{Block, Encoding};
+use super::data_array::{DataArray, Encoding};
 use super::input::{Source, read_bytes};
 use super::scalar::{Order, Scalar};
 use super::{Contents, fault};
@@ -54,7 +54,7 @@ pub fn open(source: Source) -> Result<Contents> {
         let (offset, count) = (start + info.data_offsets.0 as u64, element_count(&shape)?);
         let array = match TYPES.iter().find(|(known, _)| *known == dtype) {
             Some(&(_, scalar)) => {
-                Block::new(&source, offset, Encoding::Raw(Order::Little), scalar, count)?
+                DataArray::new(&source, offset, Encoding::Raw(Order::Little), scalar, count)?
                     .into_array(shape)?
             }
             // The other tensors stay readable.

@@ -5,16 +5,16 @@ use std::ops::Range;
 use candle_core::Tensor;
 use candle_core::op::CmpOp;
 
-use super::{Attention, Running, Upstream, by_row, lowest};
+use super::state::{Attention, Running, Upstream, by_row, lowest};
 use crate::error::Result;
 use crate::local::binary::{Binary, compare, select};
 use crate::local::copy::join;
+use crate::local::device::zeros;
+use crate::local::dims::with_len;
 use crate::local::fill::identity;
-use crate::local::host::zeros;
-use crate::local::ids::sequence;
+use crate::local::ids::{id_tensor, sequence};
 use crate::local::matmul::{Epilogue, matmul};
 use crate::local::reduce::reduce;
-use crate::local::rows::{id_tensor, with_len};
 use crate::local::unary::Unary;
 use crate::sharding::ReduceOp;
 

@@ -5,14 +5,14 @@ use std::ops::Range;
 use candle_core::{Device, Tensor};
 use rayon::prelude::*;
 
-use super::{Attention, Running, Upstream};
+use super::state::{Attention, Running, Upstream};
 use crate::error::Result;
+use crate::local::dims::with_len;
 use crate::local::host::view;
 use crate::local::matmul::{Matrix, multiply_onto};
 use crate::local::memory::zeroed;
 use crate::local::real::{Real, fold_lanes, vectorized};
 use crate::local::reduce::reduce;
-use crate::local::rows::with_len;
 use crate::sharding::ReduceOp;
 
 /// The queries in a tile.

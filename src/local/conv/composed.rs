@@ -2,15 +2,17 @@
 
 use candle_core::Tensor;
 
-use super::{Block, Conv, Piece};
+use super::geometry::{Conv, Piece};
 use crate::error::Result;
+use crate::local::add_rows::add_rows;
 use crate::local::binary::Binary;
 use crate::local::copy::{contiguous, join, reshape};
-use crate::local::host::zeros;
+use crate::local::device::zeros;
+use crate::local::dims::with_len;
 use crate::local::matmul::{Epilogue, matmul};
 use crate::local::reduce::reduce;
-use crate::local::rows::{Rows, add_rows, with_len};
-use crate::sharding::ReduceOp;
+use crate::local::rows::Rows;
+use crate::sharding::{Block, ReduceOp};
 
 /// For each spatial dim, the rows of the two blocks that a tap joins: `[coarse, fine]`.
 fn joined(

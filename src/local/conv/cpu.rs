@@ -8,14 +8,14 @@ use std::ops::Range;
 use candle_core::{Device, Tensor};
 use rayon::prelude::*;
 
-use super::{Block, Conv, Piece, volume};
+use super::geometry::{Conv, Piece, volume};
 use crate::error::Result;
 use crate::local::host::view;
 use crate::local::matmul::{Matrix, multiply_onto};
 use crate::local::memory::{filled, zeroed};
 use crate::local::real::{Real, vectorized};
 use crate::local::reduce::reduce;
-use crate::sharding::{ReduceOp, overlap};
+use crate::sharding::{Block, ReduceOp, overlap};
 
 /// The positions in a tile.
 const TILE: usize = 384;
@@ -164,7 +164,7 @@ pub(super) fn correlate<T: Real>(
 }
 
 /// Threads take fine channels, since tiles overlap on the fine grid.
-pub(super) fn spread<T: Real>(
+pub(super) fn transposed<T: Real>(
     conv: &Conv,
     coarse: &[Piece],
     (weight, bias): (&Tensor, &Tensor),

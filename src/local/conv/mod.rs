@@ -6,64 +6,21 @@
 
 mod composed;
 mod cpu;
-
-use std::ops::Range;
+mod geometry;
 
 use candle_core::{DType, Tensor};
 
-use super::cast::cast;
+pub(crate) use self::geometry::{Conv, Piece, Window};
+use super::cast::{cast, widen};
 use super::check::{Trial, check};
 use super::copy::contiguous;
 use super::cuda::Gpu;
-use super::host::zeros;
+use super::device::zeros;
 use super::kernel::{Kernel, movable};
-use super::number::{accumulator, widen};
+use super::number::accumulator;
 use super::real::with_real;
 use crate::error::Result;
-
-/// A range of every spatial dim.
-pub(crate) type Block = Vec<Range<usize>>;
-
-/// The values of a block, as `[batch, channels, ..]`.
-#[derive(Clone)]
-pub(crate) struct Piece {
-    pub block: Block,
-    pub values: Tensor,
-}
-movable!(Piece { values });
-
-/// How the two grids meet along one dim.
-#[derive(Clone, Copy)]
-pub(crate) struct Window {
-    pub kernel: usize,
-    pub stride: usize,
-    pub dilation: usize,
-    pub padding: usize,
-}
-
-impl Window {
-    /// The fine row that a tap of a coarse row lands on.
-    pub fn fine(&self, coarse: usize, tap: usize) -> i64 {
-        (coarse * self.stride + tap * self.dilation) as i64 - self.padding as i64
-    }
-
-    /// The first coarse row whose tap lands on a fine row or after it.
-    pub fn coarse(&self, fine: usize, tap: usize) -> usize {
-        (fine + self.padding).saturating_sub(tap * self.dilation).div_ceil(self.stride)
-    }
-
-    /// Those of some coarse rows whose tap lands in `fine`.
-    fn landing(&self, tap: usize, coarse: &Range<usize>, fine: &Range<usize>) -> Range<usize> {
-        let first = |fine| self.coarse(fine, tap).clamp(coarse.start, coarse.end);
-        first(fine.start)..first(fine.end)
-    }
-}
-
-/// A convolution whose weight is `[coarse channels, fine channels / groups, taps..]`.
-pub(crate) struct Conv {
-    pub windows: Vec<Window>,
-    pub groups: usize,
-}
+use crate::sharding::Block;
 
 impl Conv {
     /// A block of the coarse grid, or of the fine one if `transposed`, from pieces of the other.
@@ -118,10 +75,6 @@ fn packed(pieces: &[Piece]) -> Result<Vec<Piece>> {
     pieces.iter().filter(|piece| piece.values.elem_count() > 0).map(pack).collect()
 }
 
-fn volume(block: &Block) -> usize {
-    block.iter().map(Range::len).product()
-}
-
 struct Apply<'a> {
     conv: &'a Conv,
     transposed: bool,
@@ -141,7 +94,7 @@ impl Kernel for Apply<'_> {
         let (weights, target) = ((&self.weight, &self.bias), (self.dims, self.block));
         with_real!(self.weight.dtype(), T => match self.transposed {
             false => cpu::correlate::<T>(self.conv, &self.pieces, weights, target),
-            true => cpu::spread::<T>(self.conv, &self.pieces, weights, target),
+            true => cpu::transposed::<T>(self.conv, &self.pieces, weights, target),
         })
     }
 

@@ -23,6 +23,20 @@ impl<'a> Gpu<'a> {
         None
     }
 
+    pub unsafe fn launch(&self, _: &str, _: Grid, _: &[&dyn Argument]) -> Result<()> {
+        match *self.0 {}
+    }
+
+    pub unsafe fn launch_source(
+        &self,
+        _: &dyn Fn() -> String,
+        _: &str,
+        _: Grid,
+        _: &[&dyn Argument],
+    ) -> Result<()> {
+        match *self.0 {}
+    }
+
     methods! {
         device() -> &'a Device;
         uninit(impl Into<Shape>, DType) -> Result<Tensor>;
@@ -30,7 +44,6 @@ impl<'a> Gpu<'a> {
         download(&Tensor) -> Result<Tensor>;
         capability() -> Result<(i32, i32)>;
         free_memory() -> Result<(String, usize)>;
-        launch(&str, Grid, &[&dyn Argument]) -> Result<()>;
         gemm(&Gemm, bool) -> Result<()>;
         gemm_with_bias(&Gemm, &Tensor) -> Result<bool>;
         fft(&Tensor, bool) -> Result<()>;
@@ -38,15 +51,7 @@ impl<'a> Gpu<'a> {
 }
 
 pub(crate) fn open(_slot: usize) -> Result<Device> {
-    Err(no_cuda())
-}
-
-pub(crate) fn origin(_: &Tensor) -> Result<u64> {
-    Err(no_cuda())
-}
-
-fn no_cuda() -> Error {
-    Error::other(
+    Err(Error::other(
         "this build has no CUDA: build it with `--features cuda,nccl`, or choose the device cpu",
-    )
+    ))
 }

@@ -2,8 +2,8 @@
 
 use candle_core::{DType, Tensor};
 
-use super::origin;
-use crate::error::{Error, Result};
+use super::address::address;
+use crate::error::Result;
 use crate::sharding::ReduceOp;
 
 /// The warps of every block, as in `kernels/common.cuh`.
@@ -127,14 +127,6 @@ macro_rules! fields {
     };
 }
 pub(crate) use fields;
-
-/// Where a contiguous tensor lies on its GPU.
-pub(crate) fn address(tensor: &Tensor) -> Result<u64> {
-    match tensor.is_contiguous() || tensor.elem_count() == 0 {
-        true => origin(tensor),
-        false => Err(Error::other("expected a contiguous tensor")),
-    }
-}
 
 /// The name of a kernel's instance for a dtype.
 pub(crate) fn typed(kernel: &str, dtype: DType) -> String {

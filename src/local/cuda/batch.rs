@@ -19,7 +19,10 @@ impl Batch {
     }
 
     /// Starts as few launches as hold all jobs. `shared` are the fields before the batch.
-    pub fn launch(self, gpu: &Gpu, kernel: &str, shared: &[&dyn Argument]) -> Result<()> {
+    ///
+    /// # Safety
+    /// As for [`Gpu::launch`].
+    pub unsafe fn launch(self, gpu: &Gpu, kernel: &str, shared: &[&dyn Argument]) -> Result<()> {
         let Some((_, first)) = self.0.first() else { return Ok(()) };
         let entry = 1 + first.len();
         for jobs in self.0.chunks(BATCH_WORDS / entry) {
@@ -30,7 +33,8 @@ impl Batch {
                 end += blocks;
             }
             words.resize(BATCH_WORDS / entry * entry, i64::MAX as u64);
-            gpu.launch(kernel, Grid::blocks(end), &[shared, &[&words]].concat())?;
+            // SAFETY: the caller's.
+            unsafe { gpu.launch(kernel, Grid::blocks(end), &[shared, &[&words]].concat()) }?;
         }
         Ok(())
     }

@@ -6,22 +6,13 @@ use std::ptr::{from_ref, without_provenance_mut};
 use candle_core::cuda::cudarc::cublas::sys as blas;
 use candle_core::cuda::cudarc::cublaslt::{result as lt, sys};
 use candle_core::cuda::gemm_reduced_precision_f32;
-use candle_core::{CudaDevice, DType, Tensor};
+use candle_core::{DType, Tensor};
 
 use super::{Gemm, Gpu, Matrices, address, fault, origin};
 use crate::error::{Error, Result};
 
 /// What NVIDIA recommends for Hopper. An algorithm gets only what it asks for.
 const MOST_WORKSPACE: usize = 32 << 20;
-
-/// Keeps the partial sums of 16-bit products in f32, also when their inner dim is split.
-pub(super) fn keep_sums_wide(device: &CudaDevice) -> Result<()> {
-    let mode = blas::cublasMath_t::CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION;
-    // SAFETY: the handle lives as long as the device.
-    unsafe { blas::cublasSetMathMode(*device.cublas_handle().handle(), mode) }
-        .result()
-        .map_err(failure)
-}
 
 /// The element, compute and scale types of a dtype, in the bindings of either library.
 macro_rules! types {

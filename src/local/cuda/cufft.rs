@@ -8,6 +8,7 @@ use candle_core::cuda::cudarc::driver::sys::CUstream;
 use candle_core::{DType, Tensor};
 use libloading::Library;
 
+use super::library::{open, reason};
 use super::{Gpu, address, fault};
 use crate::error::{Error, Result};
 
@@ -28,14 +29,9 @@ struct Api {
 }
 
 static API: LazyLock<Result<Api, String>> = LazyLock::new(|| {
-    // libloading keeps the loader's own words in the error's source.
-    let reason =
-        |error: libloading::Error| std::error::Error::source(&error).unwrap_or(&error).to_string();
     // SAFETY: the library is NVIDIA's, and the signatures are those of `cufft.h`.
     unsafe {
-        let open = |name| Library::new(name).map_err(reason);
-        let second = |first| open(NAMES[1]).map_err(|second| format!("{first}; {second}"));
-        let library = open(NAMES[0]).or_else(second)?;
+        let library = open(NAMES)?;
         Ok(Api {
             plan: *library.get("cufftPlan1d").map_err(reason)?,
             set_stream: *library.get("cufftSetStream").map_err(reason)?,

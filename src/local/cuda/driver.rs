@@ -2,13 +2,15 @@
 
 use std::sync::Arc;
 
-use candle_core::Device;
-use candle_core::cuda::cudarc::driver::{CudaContext, CudaStream, DriverError, sys};
+use candle_core::cuda::cudarc::cublas::sys as blas;
+use candle_core::cuda::cudarc::driver::{CudaContext, CudaStream, sys};
+use candle_core::{CudaDevice, Device};
 
-use super::{cublas, modules};
+use super::fault::fault;
+use super::modules;
 use crate::error::{Error, Result};
 
-/// The visible GPUs are dealt to the ranks of a machine in turn.
+/// The ranks of a machine get the visible GPUs in turn.
 pub(crate) fn open(slot: usize) -> Result<Device> {
     let cause = match CudaContext::device_count() {
         Ok(count @ 1..) => return prepare(slot % count as usize),
@@ -34,7 +36,7 @@ fn prepare(ordinal: usize) -> Result<Device> {
     // SAFETY: cudarc would record events for every buffer, to order the streams that use it.
     // `comm::nccl` orders NCCL's streams itself, and `copy::to_device` waits for other devices'.
     unsafe { cuda.disable_event_tracking() };
-    cublas::keep_sums_wide(cuda)?;
+    keep_sums_wide(cuda)?;
     // Loading later could wait for a running transfer, which waits for a peer.
     modules::load(stream.context(), driver)?;
     if let Some(pool) = pool(&stream)? {
@@ -46,6 +48,15 @@ fn prepare(ordinal: usize) -> Result<Device> {
         status.result().map_err(fault)?;
     }
     Ok(device)
+}
+
+/// Keeps the partial sums of 16-bit products in f32, also when their inner dim is split.
+fn keep_sums_wide(device: &CudaDevice) -> Result<()> {
+    let mode = blas::cublasMath_t::CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION;
+    // SAFETY: the handle lives as long as the device.
+    unsafe { blas::cublasSetMathMode(*device.cublas_handle().handle(), mode) }
+        .result()
+        .map_err(|error| Error::other(format!("cuBLAS: {:?}", error.0)))
 }
 
 /// Where candle allocates, if the GPU has pools.
@@ -95,8 +106,4 @@ fn driver_version() -> Result<u32> {
     // SAFETY: the output is a local.
     unsafe { sys::cuDriverGetVersion(&mut version) }.result().map_err(fault)?;
     Ok(version as u32)
-}
-
-pub(crate) fn fault(error: DriverError) -> Error {
-    Error::other(format!("CUDA: {:?}", error.0))
 }

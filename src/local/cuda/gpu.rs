@@ -5,15 +5,17 @@
 
 use std::ffi::c_void;
 use std::ptr::{from_ref, null_mut, without_provenance_mut};
+use std::sync::Arc;
 
-use candle_core::cuda::CudaStorageSlice;
 use candle_core::cuda::cudarc::driver::result::memcpy_dtoh_async;
-use candle_core::cuda::cudarc::driver::{DevicePtr, sys};
-use candle_core::{CudaDevice, DType, Device, Shape, Storage, Tensor};
+use candle_core::cuda::cudarc::driver::{CudaContext, CudaFunction, sys};
+use candle_core::{CudaDevice, DType, Device, Shape, Tensor};
 
-use super::arguments::{Argument, Grid, THREADS, address};
-use super::driver::{fault, identity};
-use super::{gate, modules};
+use super::address::address;
+use super::arguments::{Argument, Grid, THREADS};
+use super::driver::identity;
+use super::fault::fault;
+use super::{gate, modules, nvrtc};
 use crate::error::{Error, Result};
 use crate::local::host::Buffer;
 
@@ -78,8 +80,47 @@ impl<'a> Gpu<'a> {
         Ok((identity(self.device)?, stream.context().mem_get_info().map_err(fault)?.0))
     }
 
-    /// Starts a kernel, unless the grid is empty. The arguments are the fields of its struct, in order.
-    pub fn launch(&self, kernel: &str, grid: Grid, arguments: &[&dyn Argument]) -> Result<()> {
+    /// Starts a kernel of `kernels/`, unless the grid is empty.
+    ///
+    /// # Safety
+    /// The arguments are the fields of its struct, in order, and with them and this grid it stays
+    /// within its tensors. Nobody else has those that it writes. The emulator checks each use.
+    pub unsafe fn launch(
+        &self,
+        kernel: &str,
+        grid: Grid,
+        arguments: &[&dyn Argument],
+    ) -> Result<()> {
+        // SAFETY: the caller's.
+        unsafe {
+            self.start(kernel, grid, arguments, &|context| modules::function(context, kernel))
+        }
+    }
+
+    /// The same for the kernel `entry` of a source text, which is compiled at its first launch.
+    ///
+    /// # Safety
+    /// As for [`launch`](Self::launch). No other text has an entry of this name.
+    pub unsafe fn launch_source(
+        &self,
+        source: &dyn Fn() -> String,
+        entry: &str,
+        grid: Grid,
+        arguments: &[&dyn Argument],
+    ) -> Result<()> {
+        // SAFETY: the caller's.
+        unsafe {
+            self.start(entry, grid, arguments, &|context| nvrtc::function(context, source, entry))
+        }
+    }
+
+    unsafe fn start(
+        &self,
+        kernel: &str,
+        grid: Grid,
+        arguments: &[&dyn Argument],
+        find: &dyn Fn(&Arc<CudaContext>) -> Result<&'static CudaFunction>,
+    ) -> Result<()> {
         if grid.blocks == 0 {
             return Ok(());
         }
@@ -91,7 +132,7 @@ impl<'a> Gpu<'a> {
         let mut words = Vec::new();
         arguments.iter().try_for_each(|argument| argument.write(&mut words))?;
         let stream = self.cuda.cuda_stream();
-        let function = modules::function(stream.context(), kernel)?;
+        let function = find(stream.context())?;
         stream.context().bind_to_thread().map_err(fault)?;
         // As one buffer with its size, which a list of pointers would not tell the driver.
         let size = size_of_val(&*words);
@@ -102,8 +143,7 @@ impl<'a> Gpu<'a> {
             from_ref(&size).cast_mut().cast(),
             without_provenance_mut(sys::CU_LAUNCH_PARAM_END_AS_INT as usize),
         ];
-        // SAFETY: the driver copies the buffer before it returns. That the kernel stays within its
-        // arguments is up to its caller in `local`, and the emulator checks it for each.
+        // SAFETY: the driver copies the buffer before it returns. The rest is the caller's.
         let status = unsafe {
             sys::cuLaunchKernel(
                 function.cu_function(),
@@ -128,21 +168,4 @@ pub(crate) fn uninit(shape: impl Into<Shape>, dtype: DType, device: &Device) -> 
     device.as_cuda_device()?;
     // SAFETY: on a GPU, where any bits are a valid number and Rust reads none of them in place.
     Ok(unsafe { Tensor::empty(shape, dtype, device) }?)
-}
-
-/// Where the first element of a tensor of any strides lies on its GPU.
-pub(crate) fn origin(tensor: &Tensor) -> Result<u64> {
-    let (storage, layout) = tensor.storage_and_layout();
-    let Storage::Cuda(storage) = &*storage else {
-        return Err(Error::other("expected a tensor on a GPU"));
-    };
-    macro_rules! pointer {
-        ($($variant:ident)+) => {
-            match &storage.slice {
-                $(CudaStorageSlice::$variant(slice) => slice.device_ptr(slice.stream()).0,)+
-            }
-        };
-    }
-    let base = pointer!(U8 U32 I16 I32 I64 BF16 F16 F32 F64 F8E4M3 F6E2M3 F6E3M2 F4 F8E8M0);
-    Ok(base + (layout.start_offset() * tensor.dtype().size_in_bytes()) as u64)
 }

@@ -11,7 +11,10 @@ const MOST_DIMS: usize = 6;
 impl Gpu<'_> {
     /// Applies a function to the matching elements of tensors of one shape and any strides.
     /// `function` has its fields.
-    pub fn map<const N: usize>(
+    ///
+    /// # Safety
+    /// As for [`Gpu::launch`].
+    pub unsafe fn map<const N: usize>(
         &self,
         kernel: &str,
         function: &[&dyn Argument],
@@ -19,12 +22,16 @@ impl Gpu<'_> {
         dtype: DType,
     ) -> Result<Tensor> {
         let output = self.uninit(inputs[0].shape(), dtype)?;
-        self.map_into(kernel, function, inputs, &output)?;
+        // SAFETY: the caller's.
+        unsafe { self.map_into(kernel, function, inputs, &output) }?;
         Ok(output)
     }
 
     /// The same into a tensor that nobody else has yet. It may be one of the inputs.
-    pub fn map_into<const N: usize>(
+    ///
+    /// # Safety
+    /// As for [`Gpu::launch`].
+    pub unsafe fn map_into<const N: usize>(
         &self,
         kernel: &str,
         function: &[&dyn Argument],
@@ -57,11 +64,14 @@ impl Gpu<'_> {
             words
                 .extend([len / width, inner.len()].into_iter().chain(dims).map(|word| word as u64));
             words.resize(3 + N + MOST_DIMS * (1 + N), 0);
-            self.launch(
-                kernel,
-                Grid::packets(len / width, width),
-                &[function, &[&words]].concat(),
-            )?;
+            // SAFETY: the caller's.
+            unsafe {
+                self.launch(
+                    kernel,
+                    Grid::packets(len / width, width),
+                    &[function, &[&words]].concat(),
+                )
+            }?;
         }
         Ok(())
     }

@@ -3,12 +3,14 @@
 // Without the feature a `Gpu` cannot exist, so nothing reads what would be passed to one.
 #![cfg_attr(not(feature = "cuda"), expect(dead_code))]
 
+mod address;
 mod arguments;
 mod batch;
 mod gemm;
 mod map;
 
-pub(crate) use arguments::{Argument, Grid, THREADS, Team, WARPS, address, fields, sized, typed};
+pub(crate) use address::{address, origin};
+pub(crate) use arguments::{Argument, Grid, THREADS, Team, WARPS, fields, sized, typed};
 pub(crate) use batch::Batch;
 pub(crate) use gemm::{Gemm, Matrices};
 
@@ -17,23 +19,23 @@ cfg_select! {
         mod cublas;
         mod cufft;
         mod driver;
+        mod fault;
         #[cfg_attr(not(feature = "nccl"), expect(dead_code))]
         mod gate;
         mod gpu;
+        mod library;
         mod modules;
+        mod nvrtc;
 
-        pub(crate) use driver::{describe, driver, fault, identity, open};
-        pub(crate) use gpu::{Gpu, origin};
+        pub(crate) use driver::{describe, driver, identity, open};
+        pub(crate) use fault::fault;
+        pub(crate) use gpu::Gpu;
         #[cfg(feature = "nccl")]
-        pub(crate) use {
-            driver::stream,
-            gate::{Gate, guard_downloads},
-            gpu::uninit,
-        };
+        pub(crate) use self::{driver::stream, gate::{Gate, guard_downloads}, gpu::uninit};
     }
     _ => {
         mod absent;
 
-        pub(crate) use absent::{Gpu, open, origin};
+        pub(crate) use absent::{Gpu, open};
     }
 }

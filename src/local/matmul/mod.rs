@@ -1,42 +1,24 @@
 //! Matrix products, with a bias and a ReLU.
 
 mod cpu;
+mod epilogue;
 
 use candle_core::{DType, Tensor};
 
 pub(super) use cpu::{Matrix, multiply_onto};
+pub(crate) use epilogue::Epilogue;
 
-use super::binary::Binary;
-use super::cast::cast;
+use super::cast::{cast, widen};
 use super::check::{FLOATS, check};
 use super::copy::{compact, contiguous};
 use super::cuda::{Gemm, Gpu, Matrices, sized, typed};
-use super::host::zeros;
+use super::device::zeros;
+use super::dims::with_len;
 use super::kernel::{Kernel, movable};
-use super::number::{accumulator, widen};
+use super::number::accumulator;
 use super::real::with_real;
-use super::rows::with_len;
 use super::unary::Unary;
 use crate::error::Result;
-
-/// What follows a product.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Epilogue<'a> {
-    /// Added to every row.
-    pub bias: Option<&'a Tensor>,
-    pub relu: bool,
-    /// Whether a product of 16-bit floats is left in f32. It then has no bias.
-    pub wide: bool,
-}
-
-impl Epilogue<'_> {
-    fn apply(self, mut product: Tensor) -> Result<Tensor> {
-        if let Some(bias) = self.bias {
-            product = Binary::Add.apply(&product, &bias.broadcast_as(product.shape())?)?;
-        }
-        if self.relu { Unary::Relu.apply(&product) } else { Ok(product) }
-    }
-}
 
 /// `[.., m, k]` times `[.., k, n]`. The leading dims are equal, and may be broadcast views.
 pub(crate) fn matmul(a: &Tensor, b: &Tensor, epilogue: Epilogue) -> Result<Tensor> {
@@ -97,13 +79,15 @@ impl Kernel for Matmul {
             // The product is added to the bias, so that the sum is rounded once.
             Some(bias) => {
                 let rows = bias.broadcast_as(output.shape())?;
-                gpu.map_into(&sized("copy", dtype), &[], [&rows], &output)?;
+                // SAFETY: the fields of `copy` in `kernels/copy.cu`.
+                unsafe { gpu.map_into(&sized("copy", dtype), &[], [&rows], &output) }?;
                 gpu.gemm(&gemm, true)?;
             }
         }
         // cuBLASLt has a ReLU too, but does not promise that NaN stays NaN.
         if relu {
-            gpu.map_into(&typed("unary", dtype), &[&Unary::Relu], [&output], &output)?;
+            // SAFETY: the fields of `unary` in `kernels/unary.cu`.
+            unsafe { gpu.map_into(&typed("unary", dtype), &[&Unary::Relu], [&output], &output) }?;
         }
         Ok(output)
     }

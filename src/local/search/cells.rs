@@ -4,18 +4,18 @@ use std::ops::Range;
 
 use candle_core::{DType, Device, Tensor, WithDType};
 
-use super::cpu::with_ids;
+use super::cloud::with_ids;
 use super::{Ids, REALS};
 use crate::error::Result;
 use crate::local::check::{Trial, check};
 use crate::local::copy::contiguous;
 use crate::local::cuda::{Gpu, Grid, fields, typed};
 use crate::local::host::view;
+use crate::local::ids::{id_tensor, into_id_tensor, tensor_ids};
 use crate::local::kernel::{Kernel, movable};
-use crate::local::memory::with_room;
+use crate::local::memory::with_capacity;
 use crate::local::real::with_real;
 use crate::local::reduce::reduce;
-use crate::local::rows::{id_tensor, into_id_tensor, tensor_ids};
 use crate::sharding::ReduceOp;
 
 /// Points, each in one cell of space.
@@ -146,7 +146,7 @@ impl Kernel for FirstCell {
 
     fn cpu(self) -> Result<Tensor> {
         let (len, dim) = self.0.dims2()?;
-        let mut cells = with_room(len)?;
+        let mut cells = with_capacity(len)?;
         with_real!(self.0.dtype(), T => {
             let cell = |row: &[T]| i64::from(row.iter().all(|x| x.is_finite())) - 1;
             cells.extend(view::<T>(&self.0)?.chunks_exact(dim).map(cell));
@@ -157,7 +157,8 @@ impl Kernel for FirstCell {
     fn cuda(self, gpu: &Gpu) -> Result<Tensor> {
         let ((len, dim), kernel) = (self.0.dims2()?, typed("first_cell", self.0.dtype()));
         let cells = gpu.uninit(len, DType::I64)?;
-        gpu.launch(&kernel, Grid::threads(len), &[&self.0, &cells, &len, &dim])?;
+        // SAFETY: the fields of `first_cell` in `kernels/exact/cells.cu`.
+        unsafe { gpu.launch(&kernel, Grid::threads(len), &[&self.0, &cells, &len, &dim]) }?;
         Ok(cells)
     }
 }
@@ -199,7 +200,14 @@ impl Kernel for Measure {
     fn cuda(self, gpu: &Gpu) -> Result<Self::Output> {
         let (Self { cells, count }, (len, dim)) = (&self, self.cells.rows.dims2()?);
         let ends = gpu.zeros((*count, dim, 2), DType::I64)?;
-        gpu.launch(&typed("measure_cells", cells.rows.dtype()), Grid::turns(len), &[cells, &ends])?;
+        // SAFETY: the fields of `measure_cells` in `kernels/exact/cells.cu`.
+        unsafe {
+            gpu.launch(
+                &typed("measure_cells", cells.rows.dtype()),
+                Grid::turns(len),
+                &[cells, &ends],
+            )
+        }?;
         let side = |&[low, high]: &[usize; 2]| [-value(low as u64), value(high as u64)];
         Ok(tensor_ids(&ends)?.as_chunks().0.iter().map(side).collect())
     }
@@ -239,11 +247,14 @@ impl Kernel for Tally<'_> {
     fn cuda(self, gpu: &Gpu) -> Result<Self::Output> {
         let Self { cells, cuts, bins } = self;
         let counts = gpu.zeros(bins, DType::I64)?;
-        gpu.launch(
-            &typed("tally_cells", cells.rows.dtype()),
-            Grid::turns(cells.rows.dim(0)?),
-            &[&cells, &cells.ids, &upload(cuts, gpu.device())?, &counts, &bins],
-        )?;
+        // SAFETY: the fields of `tally_cells` in `kernels/exact/cells.cu`.
+        unsafe {
+            gpu.launch(
+                &typed("tally_cells", cells.rows.dtype()),
+                Grid::turns(cells.rows.dim(0)?),
+                &[&cells, &cells.ids, &upload(cuts, gpu.device())?, &counts, &bins],
+            )
+        }?;
         Ok((counts, None))
     }
 }
@@ -277,11 +288,14 @@ impl Kernel for Divide<'_> {
     fn cuda(self, gpu: &Gpu) -> Result<Tensor> {
         let Self { cells, cuts } = self;
         let halves = gpu.uninit(cells.of_rows.shape(), DType::I64)?;
-        gpu.launch(
-            &typed("divide_cells", cells.rows.dtype()),
-            Grid::threads(halves.elem_count()),
-            &[&cells, &cells.ids, &upload(cuts, gpu.device())?, &halves],
-        )?;
+        // SAFETY: the fields of `divide_cells` in `kernels/exact/cells.cu`.
+        unsafe {
+            gpu.launch(
+                &typed("divide_cells", cells.rows.dtype()),
+                Grid::threads(halves.elem_count()),
+                &[&cells, &cells.ids, &upload(cuts, gpu.device())?, &halves],
+            )
+        }?;
         Ok(halves)
     }
 }

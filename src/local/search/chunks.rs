@@ -8,7 +8,7 @@ use crate::local::cast::cast;
 use crate::local::check::check;
 use crate::local::cuda::Gpu;
 use crate::local::host::view;
-use crate::local::ids::vector;
+use crate::local::indices::vector;
 use crate::local::kernel::{Kernel, movable};
 use crate::local::rows::cut;
 use crate::local::sort::sort;

@@ -2,6 +2,8 @@
 
 use candle_core::{DType, Device, Tensor};
 
+use super::cpu::names::RowIds;
+use super::space::metric;
 use super::{LEAF, NONE, Space, cpu};
 use crate::error::{Error, Result};
 use crate::local::binary::Binary;
@@ -9,9 +11,12 @@ use crate::local::cast::cast;
 use crate::local::check::check;
 use crate::local::copy::{contiguous, join, to_host};
 use crate::local::cuda::{Argument, Gpu, Grid, typed};
-use crate::local::ids::{vector, with_each};
+use crate::local::host::view;
+use crate::local::ids::tensor_ids;
+use crate::local::indices::{vector, with_each};
 use crate::local::kernel::{Kernel, Movable, movable};
-use crate::local::rows::{Rows, tensor_ids};
+use crate::local::real::with_real;
+use crate::local::rows::Rows;
 use crate::local::sort::sort;
 
 /// As in `kernels/exact/tree.cu`.
@@ -112,7 +117,7 @@ impl Kernel for Order<'_> {
     type Output = Tensor;
 
     fn cpu(self) -> Result<Tensor> {
-        cpu::order(self.space, &self.rows)
+        order_on_host(self.space, &self.rows)
     }
 
     /// One radix sort of places on a Hilbert curve. Clusters that are tiny beside the distances
@@ -127,26 +132,33 @@ impl Kernel for Order<'_> {
         let most_bits = |taken: usize| ((63 - taken) / axes).min(31);
         let bits = most_bits(batch_bits);
         let bulks = gpu.uninit((axes, 2), DType::F64)?;
-        gpu.launch(
-            &typed("find_bulk", rows.dtype()),
-            Grid::blocks(axes),
-            &[&rows, &bulks, &len, &space.columns()],
-        )?;
+        // SAFETY: the fields of `find_bulk` in `kernels/exact/tree.cu`.
+        unsafe {
+            gpu.launch(
+                &typed("find_bulk", rows.dtype()),
+                Grid::blocks(axes),
+                &[&rows, &bulks, &len, &space.columns()],
+            )
+        }?;
         // Of rows that are not finite, and of crowds.
         let (counts, space) = (gpu.zeros(2, DType::U32)?, space.beside(&rows)?);
         let keys = |fine_bits: usize| {
             let keys = gpu.uninit(len, DType::I64)?;
-            gpu.launch(
-                &typed("curve_keys", rows.dtype()),
-                Grid::threads(len),
-                &[&space, &rows, &bulks, &keys, &counts, &len, &axes, &bits, &fine_bits],
-            )?;
+            // SAFETY: the fields of `curve_keys` in `kernels/exact/tree.cu`.
+            unsafe {
+                gpu.launch(
+                    &typed("curve_keys", rows.dtype()),
+                    Grid::threads(len),
+                    &[&space, &rows, &bulks, &keys, &counts, &len, &axes, &bits, &fine_bits],
+                )
+            }?;
             Result::<_>::Ok(keys)
         };
         let (cells, end) = (keys(0)?, 1 << (batch_bits + axes * bits));
         let [sorted, mut order] = sort(&cells, end)?;
         let grid = Grid::threads(len / LEAF);
-        gpu.launch("find_crowd", grid, &[&sorted, &counts.narrow(0, 1, 1)?, &len])?;
+        // SAFETY: the fields of `find_crowd` in `kernels/exact/tree.cu`.
+        unsafe { gpu.launch("find_crowd", grid, &[&sorted, &counts.narrow(0, 1, 1)?, &len]) }?;
         let found = tensor_ids(&counts)?;
         if found[1] > 0 {
             let [_, within] = sort(&keys(most_bits(0))?, 1 << (axes * most_bits(0)))?;
@@ -177,3 +189,16 @@ check!(Order, |trial| {
     }
     Ok(())
 });
+
+fn order_on_host(space: &Space, rows: &Tensor) -> Result<Tensor> {
+    cpu::vector(
+        with_real!(rows.dtype(), T => cpu::build::order(&view::<T>(rows)?, metric(space, &[]))),
+    )
+}
+
+pub(super) fn with_ids<R>(ids: &Ids, run: impl FnOnce(RowIds) -> R) -> Result<R> {
+    Ok(match ids {
+        &Ids::From(first) => run(RowIds::From(first as i64)),
+        Ids::List(ids) => run(RowIds::List(&view(ids)?)),
+    })
+}

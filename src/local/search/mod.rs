@@ -3,7 +3,7 @@
 //! A [`Cloud`] holds points or queries. A [`Tree`] indexes a cloud as a few flat tensors, which can
 //! be sent to another rank and used as they arrive. [`Lists`] hold the nearest points so far, ordered
 //! by (squared distance, global id), and each search merges one more tree into them. For kNN every
-//! list has room for k. A radius search first counts, and then gives each list the room it needs.
+//! list holds k. A radius search first counts, and then gives each list the capacity it needs.
 //!
 //! Every device gives the same bits.
 
@@ -17,12 +17,14 @@ mod probe;
 mod pulls;
 mod regions;
 mod space;
+#[cfg(test)]
+mod tests;
 mod tree;
 
 pub(crate) use cells::{Cells, Cut, key};
 pub(crate) use cloud::{Cloud, Ids};
 pub(crate) use costs::Costs;
-pub(crate) use lists::{Lists, Packed, Room};
+pub(crate) use lists::{Capacity, Lists, Packed};
 pub(crate) use probe::{DeductSelf, Probe};
 pub(crate) use pulls::Pulls;
 pub(crate) use regions::Regions;

@@ -1,14 +1,23 @@
 //! Looks for the neighbors of some queries in a tree.
 
-use candle_core::{DType, Tensor};
+use bytemuck::cast_slice;
+use candle_core::{DType, Tensor, WithDType};
 use pulp::Arch;
 
-use super::{Cloud, Ids, Lists, Room, Space, Tree, cpu};
+use super::cloud::with_ids;
+use super::cpu::names::Names;
+use super::cpu::packets::Job;
+use super::cpu::simd::{SimdFloat, Task};
+use super::lists::with_slices;
+use super::space::{metric, periods};
+use super::{Capacity, Cloud, Ids, Lists, Space, Tree, cpu};
 use crate::error::Result;
 use crate::local::check::{Trial, check};
 use crate::local::cuda::{Argument, Gpu, Grid, THREADS, WARPS, typed};
+use crate::local::host::view;
 use crate::local::ids::sequence;
 use crate::local::kernel::{Kernel, movable};
+use crate::local::memory::zeroed;
 use crate::local::real::with_real;
 
 /// Above this many dimensions, boxes are taken to prune too little to pay for themselves on a GPU.
@@ -51,7 +60,10 @@ impl Probe<'_> {
     }
 
     /// Starts a kernel whose first fields are a `Probe`, unless the tree is empty.
-    fn launch(
+    ///
+    /// # Safety
+    /// As for [`Gpu::launch`].
+    unsafe fn launch(
         &self,
         gpu: &Gpu,
         tree: &Tree,
@@ -66,7 +78,8 @@ impl Probe<'_> {
             (space.beside(rows)?, order.elem_count(), limits.elem_count() > 1);
         let probe: &[&dyn Argument] =
             &[&space, tree, rows, ids, order, &count, limits, &each, exclude_self];
-        gpu.launch(&typed(kernel, rows.dtype()), grid, &[probe, rest].concat())
+        // SAFETY: the caller's.
+        unsafe { gpu.launch(&typed(kernel, rows.dtype()), grid, &[probe, rest].concat()) }
     }
 
     /// The blocks of a scan, and into how many slices of how many leaves it cuts the points, so that
@@ -91,7 +104,7 @@ impl Kernel for Count<'_> {
     type Output = Tensor;
 
     fn cpu(self) -> Result<Tensor> {
-        with_real!(self.probe.limits.dtype(), T => cpu::count::<T>(&self.probe, &self.tree, self.most))
+        with_real!(self.probe.limits.dtype(), T => count_on_host::<T>(&self.probe, &self.tree, self.most))
     }
 
     fn cuda(self, gpu: &Gpu) -> Result<Tensor> {
@@ -100,15 +113,19 @@ impl Kernel for Count<'_> {
             (gpu.zeros(probe.queries.len(), DType::I64)?, most.min(u32::MAX as usize));
         if probe.scans() {
             let ((grid, [slices, len]), no_lists) = (probe.slices(&tree, 0), vec![0u64; 7]);
-            probe.launch(
-                gpu,
-                &tree,
-                ("scan_tiles", grid),
-                &[&slices, &len, &no_lists, &counts, &most],
-            )?;
+            // SAFETY: the fields of `scan_tiles` in `kernels/exact/search.cu`.
+            unsafe {
+                probe.launch(
+                    gpu,
+                    &tree,
+                    ("scan_tiles", grid),
+                    &[&slices, &len, &no_lists, &counts, &most],
+                )
+            }?;
         } else {
             let grid = Grid::threads(probe.queries.usable());
-            probe.launch(gpu, &tree, ("count_in_tree", grid), &[&counts, &most])?;
+            // SAFETY: the fields of `count_in_tree` in `kernels/exact/search.cu`.
+            unsafe { probe.launch(gpu, &tree, ("count_in_tree", grid), &[&counts, &most]) }?;
         }
         (probe.progress)(probe.queries.usable());
         Ok(counts)
@@ -138,7 +155,7 @@ impl Kernel for Search<'_> {
 
     fn cpu(self) -> Result<Lists> {
         let Self { probe, tree, lists } = self;
-        with_real!(probe.limits.dtype(), T => cpu::search::<T>(Arch::new(), &probe, &tree, &lists))?;
+        with_real!(probe.limits.dtype(), T => search_on_host::<T>(Arch::new(), &probe, &tree, &lists))?;
         Ok(lists)
     }
 
@@ -155,19 +172,23 @@ impl Search<'_> {
         let Self { probe, tree, lists } = self;
         let (count, entry) = (probe.queries.usable(), 2 * lists.squared.dtype().size_in_bytes());
         let most_short = LIST_BYTES / (THREADS * entry);
-        let (short, has_long) = match lists.room {
-            Room::Every(k) if k <= most_short => (k, false),
-            Room::Every(_) => (0, true),
-            Room::Offsets(..) => (most_short, true),
+        let (short, has_long) = match lists.capacity {
+            Capacity::Every(k) if k <= most_short => (k, false),
+            Capacity::Every(_) => (0, true),
+            Capacity::Offsets(..) => (most_short, true),
         };
         if short > 0 {
             let grid = Grid { shared: short * THREADS * entry, ..Grid::threads(count) };
-            probe.launch(gpu, tree, ("fill_short_lists", grid), &[lists, &short])?;
+            // SAFETY: the fields of `fill_short_lists` in `kernels/exact/search.cu`.
+            unsafe { probe.launch(gpu, tree, ("fill_short_lists", grid), &[lists, &short]) }?;
         }
         if has_long {
             let (on_chip, shared) = self.on_chip(WARPS, 256);
             let grid = Grid { shared, ..Grid::warps(count) };
-            probe.launch(gpu, tree, ("fill_long_lists", grid), &[lists, &on_chip, &short])?;
+            // SAFETY: the fields of `fill_long_lists` in `kernels/exact/search.cu`.
+            unsafe {
+                probe.launch(gpu, tree, ("fill_long_lists", grid), &[lists, &on_chip, &short])
+            }?;
         }
         Ok(())
     }
@@ -180,13 +201,14 @@ impl Search<'_> {
         let scan_into = |lists: &Lists| {
             let rest: &[&dyn Argument] =
                 &[&slices, &len, lists, &on_chip, &rows, &None::<Tensor>, &0usize];
-            probe.launch(gpu, tree, ("scan_tiles", Grid { shared, ..grid }), rest)
+            // SAFETY: the fields of `scan_tiles` in `kernels/exact/search.cu`.
+            unsafe { probe.launch(gpu, tree, ("scan_tiles", Grid { shared, ..grid }), rest) }
         };
         if slices <= 1 {
             return scan_into(lists);
         }
         let copies = Lists {
-            room: lists.room.clone(),
+            capacity: lists.capacity.clone(),
             lens: gpu.zeros(slices * rows, DType::U32)?,
             squared: gpu.uninit(slices * entries, lists.squared.dtype())?,
             ids: gpu.uninit(slices * entries, DType::I64)?,
@@ -195,12 +217,12 @@ impl Search<'_> {
         lists.merge_on(gpu, None, &copies, slices)
     }
 
-    /// The room that each of a block's lists gets in shared memory, and the bytes of all. It is
+    /// The capacity that each of a block's lists gets in shared memory, and the bytes of all. It is
     /// `usual` if their lengths differ. A longer list is merged where it lies.
     fn on_chip(&self, lists: usize, usual: usize) -> (usize, usize) {
         let bytes = lists * (size_of::<i64>() + self.lists.squared.dtype().size_in_bytes());
-        let room = if let Room::Every(k) = self.lists.room { k } else { usual };
-        if room <= LIST_BYTES / bytes { (room, room * bytes) } else { (0, 0) }
+        let capacity = if let Capacity::Every(k) = self.lists.capacity { k } else { usual };
+        if capacity <= LIST_BYTES / bytes { (capacity, capacity * bytes) } else { (0, 0) }
     }
 }
 
@@ -208,9 +230,9 @@ check!(Search, |trial| {
     for (case, (space, dtype)) in Space::samples().enumerate() {
         let (probe, trees) = sample(trial, &space, dtype)?;
         let lens = trial.draw(&[probe.queries.len()], DType::I64, |x| 300. * x.powi(6))?;
-        let long = Room::Every(if case == 0 { 700 } else { 33 });
-        for room in [Room::Every(1 + 2 * case), long, Room::for_lens(&lens)?] {
-            let mut lists = Lists::new(&probe.queries.rows, room)?;
+        let long = Capacity::Every(if case == 0 { 700 } else { 33 });
+        for capacity in [Capacity::Every(1 + 2 * case), long, Capacity::for_lens(&lens)?] {
+            let mut lists = Lists::new(&probe.queries.rows, capacity)?;
             trees.iter().try_for_each(|tree| probe.search(tree, &mut lists))?;
             lists.report(trial, &format!("{space:?}"))?;
         }
@@ -250,17 +272,20 @@ impl Kernel for DeductSelf<'_> {
     type Output = Tensor;
 
     fn cpu(self) -> Result<Tensor> {
-        with_real!(self.points.dtype(), T => cpu::deduct_self::<T>(&self))
+        with_real!(self.points.dtype(), T => deduct_self_on_host::<T>(&self))
     }
 
     fn cuda(self, gpu: &Gpu) -> Result<Tensor> {
         let Self { space, points, queries, counts, limit } = self;
         let (others, len) = (gpu.uninit(counts.shape(), DType::I64)?, counts.elem_count());
-        gpu.launch(
-            &typed("deduct_self", points.dtype()),
-            Grid::threads(len),
-            &[&space.beside(&points)?, &points, &queries, &counts, &others, &len, &limit],
-        )?;
+        // SAFETY: the fields of `deduct_self` in `kernels/exact/search.cu`.
+        unsafe {
+            gpu.launch(
+                &typed("deduct_self", points.dtype()),
+                Grid::threads(len),
+                &[&space.beside(&points)?, &points, &queries, &counts, &others, &len, &limit],
+            )
+        }?;
         Ok(others)
     }
 }
@@ -276,3 +301,72 @@ check!(DeductSelf, |trial| {
     }
     Ok(())
 });
+
+fn count_on_host<T: SimdFloat + WithDType>(
+    probe: &Probe,
+    tree: &Tree,
+    most: usize,
+) -> Result<Tensor> {
+    let mut counts = zeroed::<i64>(probe.queries.len())?;
+    with_job::<T>(probe, tree, |job| {
+        cpu::packets::Count { job, most, counts: &mut counts }.run_on(Arch::new())
+    })?;
+    cpu::vector(counts)
+}
+
+pub(super) fn search_on_host<T: SimdFloat + WithDType>(
+    arch: Arch,
+    probe: &Probe,
+    tree: &Tree,
+    lists: &Lists,
+) -> Result<()> {
+    let names = view::<i64>(&tree.names)?;
+    with_ids(&probe.queries.ids, |ids| {
+        with_slices(lists, |lists| {
+            with_job::<T>(probe, tree, |job| {
+                let excluded = probe.exclude_self.then_some(ids);
+                cpu::packets::Search { job, names: Names(&names), excluded, lists }.run_on(arch);
+            })
+        })?
+    })?
+}
+
+fn deduct_self_on_host<T: SimdFloat + WithDType>(kernel: &DeductSelf) -> Result<Tensor> {
+    let DeductSelf { space, points, queries, counts, limit } = kernel;
+    let (points, queries, periods) = (view::<T>(points)?, view::<T>(queries)?, periods(space));
+    let pairs = points.chunks(space.columns()).zip(queries.chunks(space.columns()));
+    let near = pairs.map(|(a, b)| metric(space, &periods).between(a, b) <= T::nearest(*limit));
+    cpu::vector(
+        view::<i64>(counts)?
+            .iter()
+            .zip(near)
+            .map(|(count, near)| count - i64::from(near))
+            .collect(),
+    )
+}
+
+/// Calls `run`, unless the tree is empty.
+fn with_job<T: SimdFloat + WithDType>(
+    probe: &Probe,
+    tree: &Tree,
+    run: impl FnOnce(Job<T>),
+) -> Result<()> {
+    if tree.lowest.elem_count() == 0 {
+        (probe.progress)(probe.queries.usable());
+        return Ok(());
+    }
+    run(Job {
+        tree: cpu::walk::Nodes {
+            leaves: cast_slice(&view::<T>(&tree.leaves)?),
+            labels: cast_slice(&view::<u32>(&tree.labels)?),
+            boxes: cast_slice(&view::<T>(&tree.boxes)?),
+            lowest: &view(&tree.lowest)?,
+        },
+        metric: metric(probe.space, &periods(probe.space)),
+        queries: &view(&probe.queries.rows)?,
+        order: &view(&probe.queries.order)?,
+        limits: &view(&probe.limits)?,
+        progress: probe.progress,
+    });
+    Ok(())
+}

@@ -1,17 +1,21 @@
 //! Which queries concern which part of space.
 
-use candle_core::{DType, Device, Tensor};
+use candle_core::{DType, Device, Tensor, WithDType};
 
-use super::space::upload;
+use super::cpu::regions::Question;
+use super::cpu::simd::SimdFloat;
+use super::space::{metric, periods, upload};
 use super::{Cells, Ids, Space, cpu};
 use crate::error::Result;
 use crate::local::check::check;
 use crate::local::copy::contiguous;
 use crate::local::cuda::{Gpu, Grid, typed};
-use crate::local::ids::offsets_and_sum;
+use crate::local::host::view;
+use crate::local::ids::{id_tensor, tensor_ids};
+use crate::local::indices::offsets_and_sum;
 use crate::local::kernel::{Kernel, movable};
 use crate::local::real::with_real;
-use crate::local::rows::{Rows, id_tensor, tensor_ids};
+use crate::local::rows::Rows;
 use crate::local::sort::Groups;
 
 /// The least and the greatest value of each column. It is empty if there are no points.
@@ -53,7 +57,7 @@ impl Kernel for Around {
     type Output = Region;
 
     fn cpu(self) -> Result<Region> {
-        cpu::around(&self.0)
+        around_on_host(&self.0)
     }
 
     fn cuda(self, _: &Gpu) -> Result<Region> {
@@ -86,7 +90,7 @@ impl Kernel for Survey<'_> {
     fn cpu(self) -> Result<Vec<Rows>> {
         let Self { regions, rows, bounds } = self;
         let answers =
-            with_real!(rows.dtype(), T => cpu::survey::<T>(regions, &rows, bounds.as_ref()))?;
+            with_real!(rows.dtype(), T => survey_on_host::<T>(regions, &rows, bounds.as_ref()))?;
         answers.iter().map(|rows| Rows::new(rows, &Device::Cpu)).collect()
     }
 
@@ -101,25 +105,28 @@ impl Kernel for Survey<'_> {
         let (space, len) = (space.beside(&rows)?, rows.dim(0)?);
         let each = bounds.as_ref().is_some_and(|bounds| bounds.elem_count() > 1);
         let launch = |[counts, offsets, askers, answers]: [Option<&Tensor>; 4]| {
-            gpu.launch(
-                &typed("survey_regions", rows.dtype()),
-                Grid::threads(len),
-                &[
-                    &space,
-                    &rows,
-                    &sides,
-                    &listed,
-                    &bounds,
-                    &each,
-                    own,
-                    &ranks.len(),
-                    &len,
-                    &counts,
-                    &offsets,
-                    &askers,
-                    &answers,
-                ],
-            )
+            // SAFETY: the fields of `survey_regions` in `kernels/exact/regions.cu`.
+            unsafe {
+                gpu.launch(
+                    &typed("survey_regions", rows.dtype()),
+                    Grid::threads(len),
+                    &[
+                        &space,
+                        &rows,
+                        &sides,
+                        &listed,
+                        &bounds,
+                        &each,
+                        own,
+                        &ranks.len(),
+                        &len,
+                        &counts,
+                        &offsets,
+                        &askers,
+                        &answers,
+                    ],
+                )
+            }
         };
         let counts = gpu.uninit(len, DType::I64)?;
         launch([Some(&counts), None, None, None])?;
@@ -144,3 +151,28 @@ check!(Survey, |trial| {
     }
     Ok(())
 });
+
+fn around_on_host(rows: &Tensor) -> Result<Region> {
+    with_real!(rows.dtype(), T => {
+        let sides = cpu::regions::around(&view::<T>(rows)?, rows.dim(1)?);
+        Ok(sides.into_iter().map(|side| side.map(WithDType::to_f64)).collect())
+    })
+}
+
+fn survey_on_host<T: SimdFloat + WithDType>(
+    all: &Regions,
+    rows: &Tensor,
+    bounds: Option<&Tensor>,
+) -> Result<Vec<Vec<usize>>> {
+    let convert = |sides: &Region| sides.iter().map(|side| side.map(T::nearest)).collect();
+    let (boxes, periods): (Vec<_>, _) =
+        (all.boxes.iter().map(convert).collect(), periods(&all.space));
+    let bounds = bounds.map(view).transpose()?;
+    let question = bounds.as_deref().map_or(Question::Nearest, Question::Reached);
+    Ok(cpu::regions::survey(
+        metric(&all.space, &periods),
+        &view(rows)?,
+        (&boxes, all.own),
+        question,
+    ))
+}

@@ -2,15 +2,18 @@
 
 use candle_core::{DType, Device, Tensor};
 
+use super::cpu::metric::Metric;
+use super::cpu::simd::SimdFloat;
 use super::{REALS, cpu};
 use crate::error::Result;
-use crate::local::cast::cast;
+use crate::local::cast::{cast, widen};
 use crate::local::check::{Trial, check};
 use crate::local::copy::{contiguous, join, reshape};
 use crate::local::cuda::{Argument, Gpu, Grid, fields, typed};
-use crate::local::host::zeros;
+use crate::local::device::zeros;
+use crate::local::host::view;
 use crate::local::kernel::{Kernel, Movable, movable};
-use crate::local::number::widen;
+use crate::local::real::with_real;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Space {
@@ -96,17 +99,20 @@ impl Kernel for Wrap<'_> {
     type Output = Tensor;
 
     fn cpu(self) -> Result<Tensor> {
-        cpu::wrap(self.space, &self.points)
+        wrap_on_host(self.space, &self.points)
     }
 
     fn cuda(self, gpu: &Gpu) -> Result<Tensor> {
         let Self { space, points } = self;
         let (output, len) = (gpu.uninit(points.shape(), points.dtype())?, points.elem_count());
-        gpu.launch(
-            &typed("wrap", points.dtype()),
-            Grid::threads(len),
-            &[&space.beside(&points)?, &points, &output, &len],
-        )?;
+        // SAFETY: the fields of `wrap` in `kernels/exact/tree.cu`.
+        unsafe {
+            gpu.launch(
+                &typed("wrap", points.dtype()),
+                Grid::threads(len),
+                &[&space.beside(&points)?, &points, &output, &len],
+            )
+        }?;
         Ok(output)
     }
 }
@@ -119,3 +125,19 @@ check!(Wrap, |trial| {
     }
     Ok(())
 });
+
+fn wrap_on_host(space: &Space, points: &Tensor) -> Result<Tensor> {
+    with_real!(points.dtype(), T => {
+        let (values, periods) = (view::<T>(points)?, periods::<T>(space));
+        let wrap = |(&x, &period): (&T, &T)| if period.is_finite() { x.rem_euclid(period) } else { x };
+        cpu::tensor(values.iter().zip(periods.iter().cycle()).map(wrap).collect(), points.dims())
+    })
+}
+
+pub(super) fn periods<T: SimdFloat>(space: &Space) -> Vec<T> {
+    space.periods.iter().copied().map(T::nearest).collect()
+}
+
+pub(super) fn metric<'a, T>(space: &Space, periods: &'a [T]) -> Metric<'a, T> {
+    Metric { dim: space.dim, batched: space.batched, periods }
+}

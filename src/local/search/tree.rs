@@ -1,14 +1,21 @@
 //! The index of a cloud.
 
-use candle_core::{DType, Tensor};
+use bytemuck::cast_slice_mut;
+use candle_core::{DType, Tensor, WithDType};
 
+use super::cloud::with_ids;
+use super::cpu::names::Names;
+use super::cpu::simd::SimdFloat;
 use super::{Cloud, Ids, LEAF, NONE, Space, cpu};
 use crate::error::Result;
 use crate::local::cast::cast;
 use crate::local::check::check;
 use crate::local::cuda::{Gpu, Grid, fields, typed};
-use crate::local::ids::{Indices, sequence, vector};
+use crate::local::host::view;
+use crate::local::ids::sequence;
+use crate::local::indices::{Indices, vector};
 use crate::local::kernel::{Kernel, movable};
+use crate::local::memory::zeroed;
 use crate::local::real::with_real;
 use crate::local::sort::sort;
 
@@ -72,7 +79,7 @@ impl Kernel for Build {
     type Output = Tree;
 
     fn cpu(self) -> Result<Tree> {
-        with_real!(self.points.rows.dtype(), T => cpu::tree::<T>(&self.points, self.names))
+        with_real!(self.points.rows.dtype(), T => tree_on_host::<T>(&self.points, self.names))
     }
 
     fn cuda(self, gpu: &Gpu) -> Result<Tree> {
@@ -91,10 +98,18 @@ impl Kernel for Build {
             return Ok(tree);
         }
         let fill = typed("fill_leaves", dtype);
-        gpu.launch(&fill, Grid::warps(leaves), &[&tree, &rows, &ids, &order, &len])?;
+        // SAFETY: the fields of `fill_leaves` in `kernels/exact/tree.cu`.
+        unsafe { gpu.launch(&fill, Grid::warps(leaves), &[&tree, &rows, &ids, &order, &len]) }?;
         let measure = |top: usize, bottom: usize, from_points: bool| {
             let grid = Grid::threads(((1 << bottom) - (1 << top)) * (columns + 1));
-            gpu.launch(&typed("measure_nodes", dtype), grid, &[&tree, &top, &bottom, &from_points])
+            // SAFETY: the fields of `measure_nodes` in `kernels/exact/tree.cu`.
+            unsafe {
+                gpu.launch(
+                    &typed("measure_nodes", dtype),
+                    grid,
+                    &[&tree, &top, &bottom, &from_points],
+                )
+            }
         };
         let depth = leaves.next_power_of_two().ilog2() as usize;
         measure(depth, depth + 1, true)?;
@@ -119,3 +134,33 @@ check!(Build, |trial| {
     }
     Ok(())
 });
+
+fn tree_on_host<T: SimdFloat + WithDType>(points: &Cloud, names: Tensor) -> Result<Tree> {
+    let (rows, order) = (view::<T>(&points.rows)?, view::<u32>(&points.order)?);
+    let (count, columns) = (order.len().div_ceil(LEAF), points.rows.dim(1)?);
+    let nodes = (2 * count).saturating_sub(1);
+    let (mut leaves, mut labels) =
+        (zeroed::<T>(count * columns * LEAF)?, zeroed::<u32>(count * LEAF)?);
+    let (mut boxes, mut lowest) = (zeroed::<T>(nodes * columns * 2)?, zeroed::<u32>(nodes)?);
+    if count > 0 {
+        let parts = cpu::build::Parts {
+            leaves: cast_slice_mut(&mut leaves),
+            labels: cast_slice_mut(&mut labels),
+            boxes: cast_slice_mut(&mut boxes),
+            lowest: &mut lowest,
+        };
+        let names = Names(&view(&names)?);
+        with_ids(&points.ids, |ids| {
+            cpu::build::fill(parts, &rows, columns, &order, &|row| {
+                names.label(ids.get(row as usize))
+            });
+        })?;
+    }
+    Ok(Tree {
+        leaves: cpu::tensor(leaves, &[count, columns, LEAF])?,
+        labels: cpu::tensor(labels, &[count, LEAF])?,
+        boxes: cpu::tensor(boxes, &[nodes, columns, 2])?,
+        lowest: cpu::vector(lowest)?,
+        names,
+    })
+}

@@ -4,14 +4,14 @@ use candle_core::{Device, Tensor};
 
 use super::table::{Table, in_two_passes};
 use crate::error::Result;
-use crate::local::cast::cast;
+use crate::local::cast::{cast, widen};
 use crate::local::check::{FLOATS, check};
 use crate::local::copy::{Pitched, contiguous};
 use crate::local::cuda::{Gpu, Grid, Team, typed};
-use crate::local::host::{view, zeros};
+use crate::local::device::zeros;
+use crate::local::host::view;
 use crate::local::kernel::{Kernel, movable};
 use crate::local::memory::{GRAIN, filled};
-use crate::local::number::widen;
 use crate::local::real::{fold_lanes, vectorized, with_real};
 
 /// What is added to the row of an edge's source.
@@ -81,11 +81,14 @@ impl Kernel for GatherSum<'_> {
         };
         let (output, kernel) = (gpu.uninit((len, width), dtype)?, typed("gather_sum", dtype));
         table.launch_twice(|table| {
-            gpu.launch(
-                &kernel,
-                Grid::packets(len, width),
-                &[table, &rows, &destinations, &their_rows, &edges, &output, &len, &width],
-            )
+            // SAFETY: the fields of `gather_sum` in `kernels/exact/segments.cu`.
+            unsafe {
+                gpu.launch(
+                    &kernel,
+                    Grid::packets(len, width),
+                    &[table, &rows, &destinations, &their_rows, &edges, &output, &len, &width],
+                )
+            }
         })?;
         Ok(output)
     }
@@ -154,21 +157,24 @@ impl Kernel for EdgeDots {
         let Self { tables: [a, b], rows: [of_a, of_b], heads, part } = &self;
         let (dots, team) =
             (gpu.uninit((of_a.elem_count(), *heads), a.dtype())?, Team::for_width(*part));
-        gpu.launch(
-            &typed("edge_dots", a.dtype()),
-            team.grid(dots.elem_count()),
-            &[
-                &team,
-                &Pitched::rows(a)?,
-                &Pitched::rows(b)?,
-                of_a,
-                of_b,
-                &dots,
-                &dots.elem_count(),
-                heads,
-                part,
-            ],
-        )?;
+        // SAFETY: the fields of `edge_dots` in `kernels/exact/segments.cu`.
+        unsafe {
+            gpu.launch(
+                &typed("edge_dots", a.dtype()),
+                team.grid(dots.elem_count()),
+                &[
+                    &team,
+                    &Pitched::rows(a)?,
+                    &Pitched::rows(b)?,
+                    of_a,
+                    of_b,
+                    &dots,
+                    &dots.elem_count(),
+                    heads,
+                    part,
+                ],
+            )
+        }?;
         Ok(dots)
     }
 }

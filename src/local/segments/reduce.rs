@@ -6,17 +6,17 @@ use candle_core::{DType, Device, Tensor};
 
 use super::table::{Present, Table, in_two_passes};
 use crate::error::Result;
-use crate::local::cast::cast;
+use crate::local::cast::{cast, widen};
 use crate::local::check::{FLOATS, check};
 use crate::local::copy::{contiguous, join};
 use crate::local::cuda::{Gpu, Grid, typed};
 use crate::local::host::view;
-use crate::local::ids::offsets;
+use crate::local::ids::{id_tensor, tensor_ids};
+use crate::local::indices::offsets;
 use crate::local::kernel::{Kernel, movable};
-use crate::local::memory::{GRAIN, with_room};
-use crate::local::number::{LONG_SUM, accumulator, widen};
+use crate::local::memory::{GRAIN, with_capacity};
+use crate::local::number::{LONG_SUM, accumulator};
 use crate::local::real::{Real, vectorized, with_real};
-use crate::local::rows::{id_tensor, tensor_ids};
 use crate::sharding::ReduceOp;
 
 /// Entries in consecutive runs, each of which names a row of some table.
@@ -93,11 +93,14 @@ impl Kernel for Reduce<'_> {
         let kernel = typed(&typed("reduce_segments", table.own.dtype()), dtype);
         let (output, grid) = (gpu.uninit((len, width), dtype)?, Grid::packets(len, width));
         table.launch_twice(|table| {
-            gpu.launch(
-                &kernel,
-                grid,
-                &[table, &offsets, &rows, &weights, &output, &len, &width, &heads, &op],
-            )
+            // SAFETY: the fields of `reduce_segments` in `kernels/exact/segments.cu`.
+            unsafe {
+                gpu.launch(
+                    &kernel,
+                    grid,
+                    &[table, &offsets, &rows, &weights, &output, &len, &width, &heads, &op],
+                )
+            }
         })?;
         Ok(output)
     }
@@ -207,7 +210,7 @@ impl Kernel for Owners {
     type Output = Tensor;
 
     fn cpu(self) -> Result<Tensor> {
-        let mut owners = with_room::<i64>(self.entries)?;
+        let mut owners = with_capacity::<i64>(self.entries)?;
         for (segment, &end) in (0..).zip(&view::<i64>(&self.offsets)?[1..]) {
             owners.resize(end as usize, segment);
         }
@@ -217,11 +220,14 @@ impl Kernel for Owners {
     fn cuda(self, gpu: &Gpu) -> Result<Tensor> {
         let Self { offsets, entries } = self;
         let (owners, segments) = (gpu.uninit(entries, DType::I64)?, offsets.elem_count() - 1);
-        gpu.launch(
-            "segment_owners",
-            Grid::threads(entries),
-            &[&offsets, &owners, &segments, &entries],
-        )?;
+        // SAFETY: the fields of `segment_owners` in `kernels/exact/segments.cu`.
+        unsafe {
+            gpu.launch(
+                "segment_owners",
+                Grid::threads(entries),
+                &[&offsets, &owners, &segments, &entries],
+            )
+        }?;
         Ok(owners)
     }
 }

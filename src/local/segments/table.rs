@@ -7,13 +7,13 @@ use parking_lot::Mutex;
 use rayon::prelude::*;
 
 use crate::error::Result;
+use crate::local::cast::widen;
 use crate::local::check::Trial;
 use crate::local::copy::{Pitched, contiguous};
 use crate::local::cuda::Argument;
 use crate::local::host::view;
 use crate::local::kernel::Movable;
 use crate::local::memory::filled;
-use crate::local::number::widen;
 use crate::local::real::Real;
 
 pub(crate) struct Table<'a> {

@@ -2,17 +2,18 @@
 
 use std::ops::Range;
 
-use super::boundary::{Boundary, LIMIT};
-use super::window::{Fetch, follow, hull};
-use crate::dispatch::{Backward, Handler, Keep, Op, Outputs, call};
+use candle_core::{DType, Shape};
+
+use crate::dispatch::{Backward, Handler, Keep, Op, Outputs, call, check_floats};
 use crate::error::{Result, ensure};
-use crate::local::conv::{self, Block, Piece, Window};
+use crate::local::conv::{self, Piece, Window};
 use crate::local::copy::reshape;
+use crate::local::dims::with_len;
 use crate::local::reduce::reduce;
-use crate::local::rows::with_len;
-use crate::ops::checks::check_floats;
 use crate::register;
-use crate::sharding::{Along, Placement, ReduceOp};
+use crate::rules::boundary::{Boundary, LIMIT};
+use crate::rules::{Fetch, follow, hull};
+use crate::sharding::{Along, Block, Placement, ReduceOp};
 use crate::tensor::{ShardTensor, Spec};
 
 /// Convolves `[batch, channels, spatial dims..]` with a weight in PyTorch's layout, and adds a
@@ -165,6 +166,13 @@ impl Op for Conv {
             );
         }
         Ok(())
+    }
+
+    fn outputs(&self, inputs: &[&Spec]) -> Option<Vec<(Shape, DType)>> {
+        let (x, weight) = (inputs[0].dims(), inputs[1].dims());
+        let spatial = (2..x.len()).map(|dim| self.result_len(x[dim], weight[dim]));
+        let dims = [x[0], self.channels(weight).1].map(Some).into_iter().chain(spatial);
+        Some(vec![(dims.collect::<Option<Vec<_>>>()?.into(), inputs[0].dtype())])
     }
 
     fn gradient(&self, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {

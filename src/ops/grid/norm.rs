@@ -5,13 +5,11 @@
 
 use candle_core::Tensor;
 
-use crate::dispatch::{Backward, Handler, Keep, Op, Outputs, call, call_many};
+use crate::dispatch::{Backward, Handler, Keep, Op, Outputs, call, call_many, check_floats};
 use crate::error::{Error, Result, ensure};
-use crate::local::cast::cast;
+use crate::local::cast::{cast, widen};
 use crate::local::copy::contiguous;
-use crate::local::number::widen;
 use crate::local::planes::{self, Centered};
-use crate::ops::checks::check_floats;
 use crate::register;
 use crate::sharding::Along;
 use crate::tensor::{ShardTensor, Spec};

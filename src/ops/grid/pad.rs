@@ -1,14 +1,10 @@
 //! Extends a dim beyond its ends, or turns it like a ring.
 
-use std::ops::Range;
-
-use candle_core::shape::Dim;
-
-use super::boundary::Boundary;
-use super::stencil::{Stencil, linear_stencil};
-use crate::dispatch::{Op, call};
-use crate::error::Result;
-use crate::tensor::{ShardTensor, Spec};
+use crate::candle::shape::Dim;
+use crate::candle::{DType, Shape};
+use crate::dispatch::{Backward, Handler, Keep, Op, call, check_count};
+use crate::rules::Stencil;
+use crate::{Boundary, Result, ShardTensor, Spec, register};
 
 /// Adds rows at both ends of a dim.
 #[derive(Debug)]
@@ -25,31 +21,11 @@ pub struct Pad {
 }
 
 impl Pad {
-    fn fits(&self, x: &Spec) -> Result<()> {
-        self.boundary.check(Self::NAME, x.dims(), self.dim, self.left.max(self.right))
+    fn stencil(&self, _: &Spec) -> Stencil {
+        let padding = [self.left, self.right].map(|rows| rows.try_into().unwrap_or(i64::MAX));
+        Stencil::new(Self::NAME).windows(self.dim, 1, 1, padding, self.boundary)
     }
 }
-
-impl Stencil for Pad {
-    fn dim(&self) -> usize {
-        self.dim
-    }
-
-    fn result_len(&self, len: usize) -> usize {
-        self.left + len + self.right
-    }
-
-    fn window(&self, _: usize, row: usize) -> Range<i64> {
-        let source = row as i64 - self.left as i64;
-        source..source + 1
-    }
-
-    fn boundary(&self) -> Boundary {
-        self.boundary
-    }
-}
-
-linear_stencil!(Pad, "pad");
 
 /// Moves the rows of a dim onward, and those that leave its end to its start.
 #[derive(Debug)]
@@ -62,35 +38,44 @@ pub struct Roll {
 }
 
 impl Roll {
-    fn fits(&self, x: &Spec) -> Result<()> {
-        Boundary::Periodic.check(Self::NAME, x.dims(), self.dim, 0)
+    fn stencil(&self, x: &Spec) -> Stencil {
+        let len = x.dims().get(self.dim).map_or(1, |&len| len.max(1) as i64);
+        let shift = i64::from(self.shift) % len;
+        Stencil::new(Self::NAME).windows(self.dim, 1, 1, [shift, -shift], Boundary::Periodic)
     }
 }
 
-impl Stencil for Roll {
-    fn dim(&self) -> usize {
-        self.dim
-    }
+/// Each window is one row, which the kernels of both directions leave as it is.
+macro_rules! copying_ops {
+    ($($Op:ident $name:literal),+) => {$(
+        impl Op for $Op {
+            const NAME: &str = $name;
 
-    fn result_len(&self, len: usize) -> usize {
-        len
-    }
+            fn check(&self, inputs: &[&Spec]) -> Result<()> {
+                check_count($name, inputs, 1)?;
+                self.stencil(inputs[0]).shape(inputs[0]).map(drop)
+            }
 
-    fn window(&self, _: usize, row: usize) -> Range<i64> {
-        let source = row as i64 - i64::from(self.shift);
-        source..source + 1
-    }
+            fn outputs(&self, inputs: &[&Spec]) -> Option<Vec<(Shape, DType)>> {
+                Some(vec![(self.stencil(inputs[0]).shape(inputs[0]).ok()?, inputs[0].dtype())])
+            }
 
-    fn boundary(&self) -> Boundary {
-        Boundary::Periodic
-    }
+            fn gradient(&self, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {
+                let (x, grad) = (backward.spec(0)?, backward.grad()?);
+                backward.each(|_| self.stencil(x).backward(x, &grad, [], |grad, []| Ok(grad.clone())))
+            }
 
-    fn middle(&self, _: usize, row: usize) -> i64 {
-        row as i64
-    }
+            fn keep(&self) -> Keep {
+                Keep::Nothing
+            }
+        }
+
+        register!(Handler::<$Op>::new("halo", |op, inputs| {
+            Ok(op.stencil(inputs[0].spec()).forward([inputs[0]], |[wide]| Ok(wide.clone()))?.into())
+        }));
+    )+};
 }
-
-linear_stencil!(Roll, "roll");
+copying_ops!(Pad "pad", Roll "roll");
 
 impl ShardTensor {
     /// Adds `left` rows before a dim and `right` after it. They go to the ranks that hold its ends.

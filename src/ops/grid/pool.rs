@@ -4,12 +4,11 @@ use std::ops::Range;
 
 use candle_core::ToUsize2;
 
-use super::boundary::LIMIT;
-use super::stencil::{Plan, Stencil, linear_stencil};
-use crate::dispatch::{Backward, Handler, Keep, Op, Outputs, call};
+use super::resample::{Plan, Resample, linear_resample};
+use crate::dispatch::{Backward, Handler, Keep, Op, Outputs, call, check_floats, check_numbers};
 use crate::error::{Result, ensure};
-use crate::ops::checks::{check_floats, check_numbers};
 use crate::register;
+use crate::rules::boundary::LIMIT;
 use crate::tensor::{ShardTensor, Spec};
 
 macro_rules! pool {
@@ -26,7 +25,7 @@ macro_rules! pool {
             pub stride: usize,
         }
 
-        impl Stencil for $type {
+        impl Resample for $type {
             fn dim(&self) -> usize {
                 self.dim
             }
@@ -82,7 +81,7 @@ impl AvgPool {
     }
 }
 
-linear_stencil!(AvgPool, "avg_pool");
+linear_resample!(AvgPool, "avg_pool");
 
 impl Op for MaxPool {
     const NAME: &str = "max_pool";

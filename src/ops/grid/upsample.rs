@@ -2,11 +2,10 @@
 
 use std::ops::Range;
 
-use super::boundary::LIMIT;
-use super::stencil::{Stencil, linear_stencil};
-use crate::dispatch::{Op, call};
+use super::resample::{Resample, linear_resample};
+use crate::dispatch::{Op, call, check_floats};
 use crate::error::{Result, ensure};
-use crate::ops::checks::check_floats;
+use crate::rules::boundary::LIMIT;
 use crate::tensor::{ShardTensor, Spec};
 
 fn check_resize(op: &'static str, x: &Spec, dim: usize, len: usize) -> Result<()> {
@@ -35,7 +34,7 @@ impl UpsampleNearest {
     }
 }
 
-impl Stencil for UpsampleNearest {
+impl Resample for UpsampleNearest {
     fn dim(&self) -> usize {
         self.dim
     }
@@ -51,7 +50,7 @@ impl Stencil for UpsampleNearest {
     }
 }
 
-linear_stencil!(UpsampleNearest, "upsample_nearest");
+linear_resample!(UpsampleNearest, "upsample_nearest");
 
 /// Resizes a dim by interpolating between neighbors.
 #[derive(Debug)]
@@ -81,7 +80,7 @@ impl UpsampleLinear {
     }
 }
 
-impl Stencil for UpsampleLinear {
+impl Resample for UpsampleLinear {
     fn dim(&self) -> usize {
         self.dim
     }
@@ -105,7 +104,7 @@ impl Stencil for UpsampleLinear {
     }
 }
 
-linear_stencil!(UpsampleLinear, "upsample_linear");
+linear_resample!(UpsampleLinear, "upsample_linear");
 
 impl ShardTensor {
     /// Resizes `[batch, channels, length]` by repeating or dropping rows. They stay on their ranks,

@@ -8,7 +8,7 @@ use super::routed::{Placed, Routed};
 use crate::comm::Communicator;
 use crate::error::Result;
 use crate::local::cast::cast;
-use crate::local::search::{Cloud, Ids, Lists, Room, Space, Tree};
+use crate::local::search::{Capacity, Cloud, Ids, Lists, Space, Tree};
 
 /// A rank's points or queries, as [`Space::rows`] gives them.
 pub(super) struct Share {
@@ -39,7 +39,7 @@ enum Kind {
 }
 
 /// Queries that are ready to be searched for.
-pub(super) struct Asked {
+pub(super) struct ReadyQueries {
     /// The caller's rows, whose order the results have.
     rows: Tensor,
     placed: Placed,
@@ -55,7 +55,7 @@ impl Engine {
         routed: bool,
         space: &Space,
         (points, reach): (Share, f64),
-    ) -> Result<(Self, Asked)> {
+    ) -> Result<(Self, ReadyQueries)> {
         let (rows, dtype) = (points.rows.clone(), points.rows.dtype());
         let (kind, placed) = match comm {
             Some(comm) if routed => {
@@ -71,53 +71,58 @@ impl Engine {
             }
         };
         let usable = match comm {
-            Some(comm) => comm.share(op, &placed.cloud.usable())?.into_iter().sum(),
+            Some(comm) => comm.all_gather_object(op, &placed.cloud.usable())?.into_iter().sum(),
             None => placed.cloud.usable(),
         };
-        Ok((Self { kind, usable, dtype, reach }, Asked { rows, placed, counts: None }))
+        Ok((Self { kind, usable, dtype, reach }, ReadyQueries { rows, placed, counts: None }))
     }
 
-    pub fn ask(
+    pub fn prepare(
         &self,
         op: &'static str,
         space: &Space,
         queries: Share,
         needs_ids: bool,
-    ) -> Result<Asked> {
+    ) -> Result<ReadyQueries> {
         let Share { rows, ids } = queries;
         let placed = match &self.kind {
             Kind::Ring(_) => Placed { cloud: Cloud::new(space, rows.clone(), ids)?, journey: None },
             Kind::Routed(routed) => routed.place(op, rows.clone(), needs_ids.then_some(ids))?,
         };
-        Ok(Asked { rows, placed, counts: None })
+        Ok(ReadyQueries { rows, placed, counts: None })
     }
 
     /// The queries that one count or search reports as done.
-    pub fn work(&self, asked: &Asked) -> usize {
+    pub fn work(&self, ready: &ReadyQueries) -> usize {
         let steps = if let Kind::Ring(ring) = &self.kind { ring.steps() } else { 1 };
-        steps * asked.placed.cloud.usable()
+        steps * ready.placed.cloud.usable()
     }
 
     /// For each query, the points within the limit, itself included. It may stop at [`Goal::most_counted`].
-    pub fn count(&mut self, goal: &Goal, asked: &mut Asked) -> Result<Tensor> {
-        let Placed { cloud, journey } = &asked.placed;
+    pub fn count(&mut self, goal: &Goal, ready: &mut ReadyQueries) -> Result<Tensor> {
+        let Placed { cloud, journey } = &ready.placed;
         let counts = match &mut self.kind {
             Kind::Ring(ring) => ring.count(goal, cloud)?,
             Kind::Routed(routed) => routed.count(goal, cloud)?,
         };
         let Some(journey) = journey else { return Ok(counts) };
-        journey.return_counts(asked.counts.insert(counts))
+        journey.return_counts(ready.counts.insert(counts))
     }
 
     /// The ids and the distances of the neighbors, as vectors.
-    pub fn search(self, goal: &Goal, asked: Asked, room: Room) -> Result<(Tensor, Tensor)> {
-        let Placed { cloud, journey } = &asked.placed;
+    pub fn search(
+        self,
+        goal: &Goal,
+        ready: ReadyQueries,
+        capacity: Capacity,
+    ) -> Result<(Tensor, Tensor)> {
+        let Placed { cloud, journey } = &ready.placed;
         let lists = match (self.kind, journey) {
-            (Kind::Ring(mut ring), _) => ring.search(goal, cloud, room)?,
-            (Kind::Routed(routed), None) => routed.search(goal, cloud, room)?,
+            (Kind::Ring(mut ring), _) => ring.search(goal, cloud, capacity)?,
+            (Kind::Routed(routed), None) => routed.search(goal, cloud, capacity)?,
             (Kind::Routed(routed), Some(journey)) => {
-                let mut lists = Lists::new(&asked.rows, room)?;
-                routed.search_moved(goal, (cloud, journey), asked.counts.as_ref(), &mut lists)?;
+                let mut lists = Lists::new(&ready.rows, capacity)?;
+                routed.search_moved(goal, (cloud, journey), ready.counts.as_ref(), &mut lists)?;
                 lists
             }
         };

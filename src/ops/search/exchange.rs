@@ -4,13 +4,14 @@ use candle_core::{DType, Shape, Tensor};
 
 use crate::comm::Communicator;
 use crate::error::Result;
+use crate::local::add_rows::add_rows;
 use crate::local::binary::Binary;
 use crate::local::cast::cast;
 use crate::local::copy::join;
-use crate::local::ids::{offsets, vector, with_each};
-use crate::local::rows::{
-    Rows, add_rows, cut, into_id_tensor, part_of, read_at, tensor_ids, with_len,
-};
+use crate::local::dims::{part_of, with_len};
+use crate::local::ids::{into_id_tensor, tensor_ids};
+use crate::local::indices::{offsets, vector, with_each};
+use crate::local::rows::{Rows, cut, read_at};
 use crate::local::search::{Cloud, Ids, Lists, Packed, Space};
 use crate::local::sort::locate;
 use crate::sharding::Split;
@@ -45,7 +46,7 @@ impl Exchange {
     pub fn load(&self) -> Result<[usize; 2]> {
         let moved =
             self.sent.iter().map(Rows::len).sum::<usize>().max(self.starts[self.comm.size()]);
-        let all = self.comm.share("neighbor search", &[moved, self.len])?;
+        let all = self.comm.all_gather_object("neighbor search", &[moved, self.len])?;
         Ok([0, 1].map(|at| all.iter().map(|rank| rank[at]).max().unwrap_or(0)))
     }
 

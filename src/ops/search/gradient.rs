@@ -3,31 +3,33 @@
 use candle_core::op::CmpOp;
 use candle_core::{DType, Tensor};
 
-use super::call::row_sharding;
 use super::options::Settings;
+use super::placement::row_sharding;
 use crate::dispatch::Backward;
 use crate::error::Result;
+use crate::local::add_rows::add_rows;
 use crate::local::binary::{Binary, compare, select};
 use crate::local::cast::cast;
 use crate::local::copy::{contiguous, flatten};
-use crate::local::host::zeros;
-use crate::local::ids::{Indices, sequence, with_each};
+use crate::local::device::zeros;
+use crate::local::ids::sequence;
+use crate::local::indices::{Indices, with_each};
 use crate::local::kernel::Kernel;
 use crate::local::number::accumulator;
-use crate::local::rows::{Rows, add_rows};
-use crate::local::search::{Ids, Pulls, Room};
+use crate::local::rows::Rows;
+use crate::local::search::{Capacity, Ids, Pulls};
 use crate::sharding::{Along, Sharding};
 use crate::tensor::{Route, ShardTensor};
 
 pub(super) const OP: &str = "the gradient of distances";
 
-/// The gradients of the inputs. Under `sharding`, `room` says which entries of the outputs `indices`
+/// The gradients of the inputs. Under `sharding`, `capacity` says which entries of the outputs `indices`
 /// and `distances` this rank's queries have.
 pub(super) fn of_distances(
     backward: &Backward,
     settings: &Settings,
     sharding: &Sharding,
-    room: Room,
+    capacity: Capacity,
     [indices, distances]: [usize; 2],
 ) -> Result<Vec<Option<ShardTensor>>> {
     let (points, indices) = (backward.input(0)?, backward.output(indices)?);
@@ -41,7 +43,7 @@ pub(super) fn of_distances(
         found = Indices::new(&with_stand_ins(&ids, points.spec().rows(0)?)?)?;
     }
     // The outputs may be those of a user's handler.
-    let lens = [room.entries(queries.local.dim(0)?), weights.local.elem_count()];
+    let lens = [capacity.entries(queries.local.dim(0)?), weights.local.elem_count()];
     if lens != [found.len(); 2] || !found.lie_in(&(0..points.dims()[0])) {
         let reason = "the indices do not fit the points and the queries".to_owned();
         return Err(points.mesh().comm()?.fail(OP, reason));
@@ -57,7 +59,7 @@ pub(super) fn of_distances(
     let widen = |x: &Tensor| cast(x, precision);
     let pulls = Pulls {
         space: &settings.space(points.dims()[1], false),
-        room,
+        capacity,
         queries: contiguous(&widen(&queries.local)?)?,
         neighbors: contiguous(&widen(&neighbors)?)?,
         ids,

@@ -1,6 +1,6 @@
 //! Points that are indexed once, for many batches of queries.
 
-use super::call::Call;
+use super::handlers::Call;
 use super::knn::Neighbors;
 use super::method::Method;
 use super::options::SearchOptions;

@@ -1,14 +1,10 @@
 //! The k nearest neighbors.
 
-use candle_core::DType;
-
-use super::call::{Call, FARTHEST};
-use super::goal::{Goal, Meter};
 use super::gradient;
 use super::options::{SearchOptions, Settings};
-use crate::dispatch::{self, Backward, Handler, Op, Outputs};
+use crate::dispatch::{self, Backward, Op};
 use crate::error::{Error, Result, ensure};
-use crate::local::search::Room;
+use crate::local::search::Capacity;
 use crate::tensor::{ShardTensor, Spec};
 
 /// The result of [`ShardTensor::knn`]. Its rows are sharded like those of the queries.
@@ -64,8 +60,8 @@ impl ShardTensor {
 /// of both. Its outputs are the indices and the distances.
 #[derive(Debug)]
 pub struct Knn {
-    k: usize,
-    settings: Settings,
+    pub(super) k: usize,
+    pub(super) settings: Settings,
 }
 
 impl Knn {
@@ -89,11 +85,7 @@ impl Knn {
         self.settings.periods.as_deref()
     }
 
-    fn handler(&self, inputs: &[&Spec]) -> &'static str {
-        self.settings.method.handler(inputs[0], inputs[1], self.k)
-    }
-
-    fn check_enough(&self, points: &Spec, usable: usize, kind: &str) -> Result<()> {
+    pub(super) fn check_enough(&self, points: &Spec, usable: usize, kind: &str) -> Result<()> {
         let shares =
             points.sharding().split_of(0).map(|split| format!(", shares {:?}", split.shares()));
         ensure!(
@@ -106,6 +98,10 @@ impl Knn {
             shares.unwrap_or_default()
         );
         Ok(())
+    }
+
+    pub(super) fn handler(&self, inputs: &[&Spec]) -> &'static str {
+        self.settings.method.handler(inputs[0], inputs[1], self.k)
     }
 }
 
@@ -120,44 +116,6 @@ impl Op for Knn {
 
     fn gradient(&self, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {
         let sharding = backward.output(0)?.sharding().clone();
-        gradient::of_distances(backward, &self.settings, &sharding, Room::Every(self.k), [0, 1])
+        gradient::of_distances(backward, &self.settings, &sharding, Capacity::Every(self.k), [0, 1])
     }
-}
-
-crate::register!(
-    Handler::new("local", run::<false>).when(|op, inputs| op.handler(inputs) == "local"),
-    Handler::new("ring", run::<false>).when(|op, inputs| op.handler(inputs) == "ring"),
-    Handler::new("routed", run::<true>).when(|op, inputs| op.handler(inputs) == "routed"),
-);
-
-fn run<const ROUTED: bool>(op: &Knn, inputs: &[&ShardTensor]) -> Result<Outputs> {
-    let (Knn { k, settings }, queries) = (op, inputs[1]);
-    let call = Call::new(Knn::NAME, settings, inputs);
-    let rows = queries.dims()[0];
-    let own =
-        queries.spec().with_sharding(Knn::NAME, call.working.clone())?.local_shape().dims()[0];
-    call.check_memory(
-        rows.saturating_mul(*k),
-        own.saturating_mul(*k),
-        "lower k, or use more machines",
-    )?;
-    let (engine, asked) = call.start(ROUTED)?;
-    op.check_enough(inputs[0].spec(), engine.usable, "finite rows")?;
-    let goal = Goal {
-        op: Knn::NAME,
-        space: &call.space,
-        most: *k,
-        limit: f64::INFINITY,
-        exclude_self: settings.exclude_self,
-        meter: Meter::new(settings.watcher.clone(), engine.work(&asked)),
-    };
-    let (precision, reach) = (engine.dtype, engine.reach);
-    let (indices, distances) = engine.search(&goal, asked, Room::Every(*k))?;
-    let result = |values| call.result(values, (rows, *k), call.working.clone());
-    let (indices, distances) = (result(indices)?, result(distances)?);
-    call.check_overflow(reach, || {
-        let too_far = distances.gt(FARTHEST)?.mul(&indices.ge(0i64)?)?;
-        Ok(too_far.to_dtype(DType::I64)?.sum_all()?.to_scalar::<i64>()? > 0)
-    })?;
-    Ok(Outputs::from([indices, distances]).save(precision))
 }

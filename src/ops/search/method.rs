@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use super::call::row_sharding;
+use super::placement::row_sharding;
 use crate::error::{Error, Result};
 use crate::local::search::Costs;
 use crate::tensor::Spec;
@@ -49,20 +49,20 @@ fn routing_pays(points: &Spec, ranks: usize, scattered: bool, queries: &Spec, k:
     let Costs { neighbor, byte, level, latency, .. } = Costs::of(points.mesh().world().device());
     let [n, dim, m, k, ranks] =
         [points.dims()[0], points.dims()[1], queries.dims()[0], k, ranks].map(|x| x as f64);
-    let (share, asked) = (n / ranks, m / ranks);
+    let (share, queried) = (n / ranks, m / ranks);
     let width = points.dtype().size_in_bytes().max(4) as f64;
     let (row, result) = (dim * width, k * (width + 8.));
     let search = neighbor * (k + 8.);
-    let ring = asked * search * (1. + 0.9 * (ranks - 1.)) + (n - share) * (row + 4.) * byte;
+    let ring = queried * search * (1. + 0.9 * (ranks - 1.)) + (n - share) * (row + 4.) * byte;
 
     // The other regions that a ball of k points touches, if regions are cubes.
     let visits = ((1. + (k / share).powf(1. / dim)).powf(dim) - 1.).min(ranks - 1.);
     let mut routed =
-        asked * (search + visits * (search + (row + result) * byte)) + latency * ranks.log2();
+        queried * (search + visits * (search + (row + result) * byte)) + latency * ranks.log2();
     // A scattered split most likely comes from a partitioner, and then nothing moves.
     if !scattered {
         routed += share * (level * ranks.log2() + (row + 8.) * byte)
-            + asked * (0.4 * search + result * byte);
+            + queried * (0.4 * search + result * byte);
     }
     routed < ring
 }

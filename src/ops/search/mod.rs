@@ -1,14 +1,15 @@
 //! Neighbor search: its ops, and the ring and routed methods that run them.
 
-mod call;
 mod engine;
 mod exchange;
 mod goal;
 mod gradient;
+mod handlers;
 mod index;
 mod knn;
 mod method;
 mod options;
+mod placement;
 mod radius;
 mod ring;
 mod routed;

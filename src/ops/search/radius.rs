@@ -3,22 +3,17 @@
 //! A search runs twice. The first time it only counts, which tells how large the result is before
 //! any of it is allocated. The second is a kNN in which each query has its own k.
 
-use candle_core::Tensor;
-
-use super::call::{Call, FARTHEST, row_comm};
-use super::engine::{Asked, Engine};
-use super::goal::{Goal, Meter, squared_limit, widened};
 use super::gradient;
 use super::options::{SearchOptions, Settings};
-use crate::dispatch::{self, Backward, Handler, Op, Outputs};
+use crate::dispatch::{self, Backward, Op};
 use crate::error::{Error, Result, ensure};
 use crate::local::binary::Binary;
 use crate::local::copy::join;
-use crate::local::ids::{Indices, offsets_and_sum, sequence, vector, with_each};
-use crate::local::kernel::Kernel;
+use crate::local::ids::sequence;
+use crate::local::indices::{Indices, vector};
 use crate::local::rows::{Rows, read_at};
-use crate::local::search::{DeductSelf, Room};
-use crate::sharding::{Sharding, Split};
+use crate::local::search::Capacity;
+use crate::sharding::Split;
 use crate::tensor::{ShardTensor, Spec};
 
 /// The result of [`ShardTensor::radius`]. The neighbors of query `i` are the entries from
@@ -99,9 +94,9 @@ impl ShardTensor {
 /// ids of both. Its outputs are the offsets, the indices and the distances, or only the counts.
 #[derive(Debug)]
 pub struct Radius {
-    radius: f64,
-    only_count: bool,
-    settings: Settings,
+    pub(super) radius: f64,
+    pub(super) only_count: bool,
+    pub(super) settings: Settings,
 }
 
 impl Radius {
@@ -138,11 +133,11 @@ impl Radius {
         self.settings.periods.as_deref()
     }
 
-    fn handler(&self, inputs: &[&Spec]) -> &'static str {
+    pub(super) fn handler(&self, inputs: &[&Spec]) -> &'static str {
         self.settings.method.handler(inputs[0], inputs[1], self.most().min(Self::TYPICAL))
     }
 
-    fn most(&self) -> usize {
+    pub(super) fn most(&self) -> usize {
         self.settings.max_neighbors.unwrap_or(usize::MAX)
     }
 }
@@ -194,76 +189,8 @@ impl Op for Radius {
             backward,
             &self.settings,
             &sharding,
-            Room::for_lens(&lens.list)?,
+            Capacity::for_lens(&lens.list)?,
             [1, 2],
         )
     }
-}
-
-crate::register!(
-    Handler::new("local", run::<false>).when(|op, inputs| op.handler(inputs) == "local"),
-    Handler::new("ring", run::<false>).when(|op, inputs| op.handler(inputs) == "ring"),
-    Handler::new("routed", run::<true>).when(|op, inputs| op.handler(inputs) == "routed"),
-);
-
-fn run<const ROUTED: bool>(op: &Radius, inputs: &[&ShardTensor]) -> Result<Outputs> {
-    let (settings, queries) = (&op.settings, inputs[1]);
-    let mut call = Call::new(Radius::NAME, settings, inputs);
-    if let (false, Some(split)) = (op.only_count, call.working.split_of(0).map(Split::as_ranges)) {
-        // The entries are in the order of the queries, and it is the queries that are cheap to move.
-        call.working = call.working.with_split(0, split);
-    }
-    let (mut engine, mut asked) = call.start(ROUTED)?;
-    call.check_overflow(engine.reach, || Ok(op.radius > FARTHEST))?;
-    let goal = Goal {
-        op: Radius::NAME,
-        space: &call.space,
-        most: op.most(),
-        limit: squared_limit(widened(op.radius, queries.dtype()), engine.dtype),
-        exclude_self: settings.exclude_self,
-        meter: Meter::new(
-            settings.watcher.clone(),
-            engine.work(&asked) * if op.only_count { 1 } else { 2 },
-        ),
-    };
-    let counts = count(&call, &goal, &mut engine, &mut asked)?;
-    let rows = queries.dims()[0];
-    if op.only_count {
-        return Ok(call.result(counts, rows, call.working.clone())?.into());
-    }
-
-    let (starts, own) = offsets_and_sum(&counts)?;
-    let (part, entries) = match row_comm(queries.spec(), &call.working)? {
-        Some(comm) => (comm.rank(), Split::from_shares(&comm.share(Radius::NAME, &own)?)),
-        None => (0, Split::from_shares(&[own])),
-    };
-    call.check_memory(entries.len(), own, "lower the radius, or set max_neighbors")?;
-    let precision = engine.dtype;
-    let (indices, distances) = engine.search(&goal, asked, Room::Offsets(starts.clone(), own))?;
-
-    let held = Rows::Range(0..counts.elem_count() + usize::from(part + 1 == entries.parts()));
-    let starts = with_each(&held.select(&starts, 0)?, Binary::Add, entries.span(part).start)?;
-    let mut shares = call.working.split_of(0).map_or(vec![rows], Split::shares);
-    shares[entries.parts() - 1] += 1;
-    let sharded = |split: &Split| -> Sharding {
-        let working = call.working.clone();
-        if working.axis_of(0).is_some() { working.with_split(0, split.clone()) } else { working }
-    };
-    let offsets = call.result(starts, rows + 1, sharded(&Split::from_shares(&shares)))?;
-    let result = |values| call.result(values, entries.len(), sharded(&entries));
-    Ok(Outputs::from([offsets, result(indices)?, result(distances)?]).save(precision))
-}
-
-/// The number of neighbors that each of this rank's queries gets.
-fn count(call: &Call, goal: &Goal, engine: &mut Engine, asked: &mut Asked) -> Result<Tensor> {
-    let mut counts = engine.count(goal, asked)?;
-    if goal.exclude_self {
-        let rows =
-            |input| Result::<_>::Ok(call.share(input, &call.working)?.cast(engine.dtype)?.rows);
-        let (points, queries) = (rows(0)?, rows(1)?);
-        let device = points.device().clone();
-        counts = DeductSelf { space: goal.space, points, queries, counts, limit: goal.limit }
-            .run(&device)?;
-    }
-    with_each(&counts, Binary::Minimum, goal.most)
 }

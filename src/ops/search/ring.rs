@@ -6,8 +6,8 @@ use super::goal::Goal;
 use crate::comm::Communicator;
 use crate::error::{Error, Result};
 use crate::local::binary::Binary;
-use crate::local::host::zeros;
-use crate::local::search::{Cloud, Lists, Room, Tree};
+use crate::local::device::zeros;
+use crate::local::search::{Capacity, Cloud, Lists, Tree};
 
 #[derive(Clone)]
 pub(super) struct Ring {
@@ -32,8 +32,8 @@ impl Ring {
         Ok(counts)
     }
 
-    pub fn search(&mut self, goal: &Goal, queries: &Cloud, room: Room) -> Result<Lists> {
-        let mut lists = Lists::new(&queries.rows, room)?;
+    pub fn search(&mut self, goal: &Goal, queries: &Cloud, capacity: Capacity) -> Result<Lists> {
+        let mut lists = Lists::new(&queries.rows, capacity)?;
         self.circle(|tree| goal.with_probe(queries, |probe| probe.search(tree, &mut lists)))?;
         Ok(lists)
     }

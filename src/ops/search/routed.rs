@@ -9,10 +9,11 @@ use crate::comm::Communicator;
 use crate::error::Result;
 use crate::local::binary::Binary;
 use crate::local::copy::{join, to_host};
-use crate::local::host::zeros;
-use crate::local::ids::{offsets_and_sum, sequence, vector, with_each};
+use crate::local::device::zeros;
+use crate::local::ids::sequence;
+use crate::local::indices::{offsets_and_sum, vector, with_each};
 use crate::local::rows::Rows;
-use crate::local::search::{Cloud, Costs, Ids, Lists, Regions, Room, Space, Tree};
+use crate::local::search::{Capacity, Cloud, Costs, Ids, Lists, Regions, Space, Tree};
 use crate::local::sort::{Groups, locate};
 use crate::partition::bisection;
 
@@ -70,7 +71,7 @@ impl Routed {
         let homes = self.regions.nearest(&rows)?;
         let usable: usize = homes.iter().map(Rows::len).sum();
         let settled = (usable - homes[comm.rank()].len()) * STRAYS <= usable;
-        if !comm.share(op, &settled)?.into_iter().all(|settled| settled) {
+        if !comm.all_gather_object(op, &settled)?.into_iter().all(|settled| settled) {
             let journey = Exchange::new(comm, &rows, homes)?;
             let [moved, held] = journey.load()?;
             if moved <= CROWD * held.max(LEAST_ROUND) {
@@ -104,8 +105,8 @@ impl Routed {
     }
 
     /// Searches here, and then wherever a nearer point could be.
-    pub fn search(&self, goal: &Goal, queries: &Cloud, room: Room) -> Result<Lists> {
-        let mut lists = Lists::new(&queries.rows, room)?;
+    pub fn search(&self, goal: &Goal, queries: &Cloud, capacity: Capacity) -> Result<Lists> {
+        let mut lists = Lists::new(&queries.rows, capacity)?;
         goal.with_probe(queries, |probe| probe.search(&self.tree, &mut lists))?;
 
         let (bounds, ids) = (lists.bounds(goal.limit)?, goal.exclude_self.then_some(&queries.ids));
@@ -116,8 +117,8 @@ impl Routed {
             let visitors = visits.send_cloud(goal.space, &queries.rows, ids)?;
             let probe = goal.probe(&visitors, &visits.send(&bounds)?);
             drop(sent.take());
-            let room = Room::for_lens(&probe.count(&self.tree, goal.most)?)?;
-            let mut answers = Lists::new(&visitors.rows, room)?;
+            let capacity = Capacity::for_lens(&probe.count(&self.tree, goal.most)?)?;
+            let mut answers = Lists::new(&visitors.rows, capacity)?;
             probe.search(&self.tree, &mut answers)?;
             visits.return_lists(sent.insert(answers.pack()?), &mut lists)?;
         }
@@ -137,23 +138,23 @@ impl Routed {
         let lens =
             counts.map(|counts| with_each(counts, Binary::Minimum, goal.most)).transpose()?;
         let mut chunks = queries.chunks(&cuts(queries, lens.as_ref(), goal.most)?)?.into_iter();
-        let most = self.comm.share(goal.op, &chunks.len())?.into_iter().max();
+        let most = self.comm.all_gather_object(goal.op, &chunks.len())?.into_iter().max();
         for _ in 0..most.unwrap_or_default() {
             let [rows, order] = match chunks.next() {
                 Some(chunk) => chunk,
                 None => [zeros(0, DType::I64, device)?, zeros(0, DType::U32, device)?],
             };
             let picked = Rows::List(rows.clone());
-            let room = match &lens {
-                Some(lens) => Room::for_lens(&picked.select(lens, 0)?)?,
-                None => Room::Every(goal.most),
+            let capacity = match &lens {
+                Some(lens) => Capacity::for_lens(&picked.select(lens, 0)?)?,
+                None => Capacity::Every(goal.most),
             };
             let ids = match goal.exclude_self {
                 true => Ids::List(queries.ids.select(&picked, device)?),
                 false => Ids::From(0),
             };
             let chunk = Cloud { rows: picked.select(&queries.rows, 0)?, ids, order };
-            journey.return_some(&rows, &self.search(goal, &chunk, room)?.pack()?, lists)?;
+            journey.return_some(&rows, &self.search(goal, &chunk, capacity)?.pack()?, lists)?;
         }
         Ok(())
     }
@@ -200,7 +201,8 @@ fn is_partitioned(comm: &Communicator, regions: &Regions, rows: &Tensor) -> Resu
     }
     let touching = zeros(1, rows.dtype(), rows.device())?;
     let strays: usize = inner.reached(&rows, &touching)?.iter().map(Rows::len).sum();
-    let all = comm.share("neighbor search", &(len, strays * len / sample.len().max(1)))?;
+    let all =
+        comm.all_gather_object("neighbor search", &(len, strays * len / sample.len().max(1)))?;
     let (total, strays) = all.iter().fold((0, 0), |sum, one| (sum.0 + one.0, sum.1 + one.1));
     Ok(strays * STRAYS <= total && all.iter().all(|&(len, _)| len * all.len() < 2 * total))
 }
@@ -235,7 +237,7 @@ mod tests {
                 exclude_self: false,
                 meter,
             };
-            let mut lists = Lists::new(&cloud.rows, Room::Every(goal.most))?;
+            let mut lists = Lists::new(&cloud.rows, Capacity::Every(goal.most))?;
             goal.with_probe(&cloud, |probe| probe.search(&routed.tree, &mut lists))?;
             let mut leaving = Vec::new();
             for rows in routed.regions.reached(&cloud.rows, &lists.bounds(goal.limit)?)? {

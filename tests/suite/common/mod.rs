@@ -11,6 +11,7 @@ use std::time::Duration;
 use proptest::strategy::Strategy;
 use proptest::test_runner::{Config, RngAlgorithm, TestRng, TestRunner};
 use shardtensor::candle::{DType, Device, Tensor};
+use shardtensor::dispatch::{self, OpInfo};
 use shardtensor::{DeviceKind, Launcher, Result, World};
 
 /// A launcher for so many thread ranks, or for all processes when the suite runs under `mpirun`.
@@ -53,6 +54,10 @@ pub fn on_threads(ranks: usize, program: impl Fn(&World) -> Result<()> + Sync) {
 #[track_caller]
 pub fn on_host(ranks: usize, program: impl Fn(&World) -> Result<()> + Sync) {
     launcher(ranks).threads().ranks(ranks).device(DeviceKind::Cpu).run(program).unwrap();
+}
+
+pub fn built_in_ops() -> impl Iterator<Item = OpInfo> {
+    dispatch::ops().unwrap().into_iter().filter(|op| op.type_name.starts_with("shardtensor::"))
 }
 
 /// Asserts an error whose message has all these parts.

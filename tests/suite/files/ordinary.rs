@@ -212,6 +212,34 @@ fn numpy_has_records() {
     assert_noted(&seen, "left out: \"label\"");
 }
 
+#[test]
+fn a_numpy_header_is_any_python_literal() {
+    let file = |header: &[u8]| {
+        [b"\x93NUMPY\x01\0", &(header.len() as u16).to_le_bytes()[..], header, &[1, 2, 3, 4]]
+            .concat()
+    };
+    let python_2 = file(b"{\"shape\":(2L,2L),'descr':'|u1','fortran_order':True}  \n");
+    assert_eq!(read_bytes("a.npy", python_2).unwrap().values(), [1., 3., 2., 4.]);
+    let names = b"{'descr': [('x', '|u1'), ('y', '|u1'), (\"it's 1L ((\", '|u1'), ('\xb5\\t\\'\"', '|u1')], 'fortran_order': False, 'shape': (1,)}";
+    let seen = read_bytes("a.npy", file(names)).unwrap();
+    assert_eq!(
+        (seen.fields["it's 1L (("].values[0], seen.fields["\u{b5}\t'\""].values[0]),
+        (3., 4.)
+    );
+    assert_refused("a.npy", file(&[b'('; 60_000]), "not supported");
+    assert_refused("a.npy", file(b"{'descr': '|u1', 'shape': (4,)"), "header is damaged");
+}
+
+#[test]
+fn a_quoted_cell_may_be_long_padded_or_followed_by_a_comment() {
+    let long = "a, \"\"b\"\" # ".repeat(20);
+    let text = format!("x, \"y\" ,z,\"{long}\"\n\"1\",2, \" 3\" ,\"4\" # a \"note\", of sorts\n");
+    let seen = read_bytes("a.csv", text).unwrap();
+    assert_eq!(seen.values(), [1., 2., 3.]);
+    assert_eq!(seen.fields["a, \"b\" # ".repeat(20).trim()].values, [4.]);
+    assert_refused("a.csv", "x,y,z\n1,2,3\n\"4\"5,6,7\n", "line 3");
+}
+
 /// Three points with a scaled `height`, and one more byte that nothing describes.
 fn las(compressed: bool) -> Vec<u8> {
     let mut description = vec![0; 192];

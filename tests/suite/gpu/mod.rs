@@ -9,6 +9,7 @@ mod search;
 mod streams;
 #[cfg(all(feature = "formats", feature = "metis"))]
 mod training;
+mod users;
 
 use rand::prelude::*;
 use shardtensor::Placement::Shard;

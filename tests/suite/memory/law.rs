@@ -8,10 +8,11 @@ use shardtensor::candle::DType::{F64, I64};
 use shardtensor::graph::{Aggregation, Graph};
 use shardtensor::nn::{self, AdamW, GatConv, LayerNorm, MeshGraphBlock, Optimizer, Param, Weights};
 use shardtensor::search::{Method, SearchOptions};
-use shardtensor::{Mesh, Result, ShardTensor, World, dispatch, trace};
+use shardtensor::{Mesh, Result, ShardTensor, World, trace};
 
 use super::on_each;
 use crate::common::allocations::heap;
+use crate::common::built_in_ops;
 
 const WIDTH: usize = 64;
 /// The rows of a share, which then has 256 KiB.
@@ -124,6 +125,7 @@ fn all_programs() -> Vec<(&'static str, Program)> {
             i.x.div(&i.x),
             &i.x / 3.,
             i.x.pow(&i.x),
+            i.points()?.cross(&i.points()?.sqr()?, 1),
             i.x.clamp(0.3, 0.6),
             i.x.to_dtype(F64),
             i.x.randn_like(0., 1.),
@@ -235,9 +237,8 @@ fn measure(ranks: usize) -> (Vec<[f64; 3]>, BTreeSet<&'static str>) {
 #[test]
 fn every_op_keeps_the_law() {
     let ((few, _), (many, ops)) = (measure(2), measure(8));
-    let registered = dispatch::ops().unwrap().into_iter().map(|op| op.name);
-    let missed =
-        Vec::from_iter(registered.filter(|op| !op.starts_with("test_") && !ops.contains(op)));
+    let registered = built_in_ops().map(|op| op.name);
+    let missed = Vec::from_iter(registered.filter(|op| !ops.contains(op)));
     assert!(missed.is_empty(), "no program runs {missed:?}");
 
     let mut breaches = Vec::new();

@@ -7,6 +7,7 @@ use shardtensor::nn::{self, Optimizer, Param, Weights};
 use shardtensor::testing::{Checker, sample};
 use shardtensor::{Result, ShardTensor, dispatch};
 
+use crate::common::built_in_ops;
 use crate::common::values;
 use crate::graphs::messages::{graph_layers, graph_ops};
 
@@ -340,6 +341,16 @@ fn optimizers(coverage: &mut Coverage) {
     coverage.0.extend(reports.into_iter().flat_map(|report| report.unwrap().ops));
 }
 
+fn cross_products(coverage: &mut Coverage) {
+    let x = samples(&[&[4, 3, 2], &[1, 3, 2]]);
+    let found = values(&coverage.check("cross", &x, |x| x[0].cross(&x[1], 1)));
+    let (a, b) = (values(&x[0]), values(&x[1]));
+    for (at, found) in found.into_iter().enumerate() {
+        let [j, k] = [1, 2].map(|step| (at / 2 + step) % 3 * 2 + at % 2);
+        assert_eq!(found, a[at / 6 * 6 + j] * b[k] - a[at / 6 * 6 + k] * b[j]);
+    }
+}
+
 fn empty_tensors(coverage: &mut Coverage) {
     let x = samples(&[&[0, 3], &[3, 2]]);
     assert_eq!(
@@ -366,6 +377,7 @@ fn every_registered_op_passes_the_checker() {
         grids,
         sequences,
         optimizers,
+        cross_products,
         empty_tensors,
     ];
     let run = |family: fn(&mut Coverage)| {
@@ -377,9 +389,8 @@ fn every_registered_op_passes_the_checker() {
         let running = families.map(|family| scope.spawn(move || run(family)));
         running.into_iter().flat_map(|family| family.join().unwrap()).collect()
     });
-    let registered = dispatch::ops().unwrap().into_iter().map(|op| op.name);
-    let missed: Vec<_> =
-        registered.filter(|name| !name.starts_with("test_") && !seen.contains(name)).collect();
+    let registered = built_in_ops().map(|op| op.name);
+    let missed: Vec<_> = registered.filter(|name| !seen.contains(name)).collect();
     assert!(missed.is_empty(), "the checker never ran {missed:?}");
 }
 
@@ -398,12 +409,7 @@ fn the_table_of_ops_is_current() {
                 .join(", ")
         )
     };
-    let table: String = dispatch::ops()
-        .unwrap()
-        .into_iter()
-        .filter(|op| !op.name.starts_with("test_"))
-        .map(row)
-        .collect();
+    let table: String = built_in_ops().map(row).collect();
     let path = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/ops.md");
     let page = std::fs::read_to_string(path).unwrap();
     let current = format!("{}{MARK}{table}", page.split(MARK).next().unwrap());

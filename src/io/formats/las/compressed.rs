@@ -13,9 +13,9 @@ use laz::record::{
 };
 use laz::{LazItemType, LazVlr};
 
-use crate::io::formats::input::{Source, read_bytes};
+use crate::io::formats::fault;
+use crate::io::formats::input::{MAX_EXPANSION, Source, read_bytes};
 use crate::io::formats::records::{Records, Take};
-use crate::io::formats::{MAX_EXPANSION, fault};
 
 /// Records that were compressed together.
 struct Chunk {

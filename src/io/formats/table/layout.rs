@@ -6,7 +6,7 @@ use std::ops::{Range, RangeInclusive};
 use super::Kind;
 use super::number::{is_missing, is_number};
 use super::sample::{Numbering, Row, best_split, divide, most};
-use super::split::{Syntax, text};
+use super::split::{Cell, Syntax};
 use crate::io::formats::input::{MAX_LINE, Source};
 use crate::io::formats::{fault, quoted};
 
@@ -81,7 +81,7 @@ impl Layout {
                 .or(after_numbers.map(|numbering| &numbering.row))
                 .and_then(|row| row.cells.get(at))
             {
-                Some(cell) if !cell.is_empty() => text(cell),
+                Some(cell) if !cell.is_empty() => cell.to_string(),
                 _ => format!("column {}", at + 1),
             }
         };
@@ -105,8 +105,8 @@ impl Layout {
         Ok(layout)
     }
 
-    fn chosen_in<'a>(&self, row: &Row<'a>) -> impl Iterator<Item = &'a str> {
-        self.chosen.iter().filter_map(|&at| row.cells.get(at).copied())
+    fn chosen_in<'a>(&self, row: &'a Row) -> impl Iterator<Item = &'a str> {
+        self.chosen.iter().filter_map(|&at| row.cells.get(at).map(|cell| &**cell))
     }
 
     /// Among names, a header looks like an edge. Only an edge's ends are likely to come again.
@@ -133,14 +133,14 @@ impl Layout {
                 !row.is_comment
                     && row.filled() > 1
                     && self.width.contains(&row.cells.len())
-                    && is_number(row.cells[0])
+                    && is_number(&row.cells[0])
             };
             if let Some(row) = above.iter().find(is_row) {
                 self.skipped = row.number - 1;
             }
             return Ok(());
         };
-        let is_unit = |cell: &&str| {
+        let is_unit = |cell: &Cell| {
             !is_missing(cell)
                 && !is_number(cell)
                 && cell.len() <= 12

@@ -1,60 +1,28 @@
 //! Delimited text, as people save it: points in f64, or a list of edges.
 
+mod kind;
 mod layout;
 mod number;
+mod rows;
 mod sample;
 mod split;
 mod survey;
 
 use std::io::Result;
-use std::ops::Range;
 use std::sync::Arc;
 
 use candle_core::DType;
 
 use super::array::Array;
 use super::input::Source;
-use super::scalar::{Number, Scalar};
-use super::{Contents, EdgeRows, fault, left_out, quoted};
+use super::scalar::Scalar;
+use super::{Contents, EdgeRows, left_out};
 use crate::io::{DecimalMark, ReadOptions};
+pub use kind::Kind;
 use layout::{CHOOSE, Layout};
-use sample::filled;
-use split::{attributes, comment, next_record, split, text};
+use rows::Table;
+use split::attributes;
 use survey::Content;
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Kind {
-    Points,
-    /// As in `.pts`, where a line with one number says how many points follow.
-    CountedPoints,
-    Edges,
-}
-
-impl Kind {
-    /// The names that the wanted columns usually have.
-    fn usual_names(self) -> Vec<Vec<&'static str>> {
-        match self {
-            Self::Edges => {
-                let ends = [["source", "target"], ["source", "destination"], ["src", "dst"]];
-                ends.into_iter().chain([["from", "to"], ["u", "v"]]).map(Vec::from).collect()
-            }
-            // The last two are ParaView's.
-            _ => vec![
-                vec!["x", "y", "z"],
-                vec!["x", "y"],
-                vec!["Points:0", "Points:1", "Points:2"],
-                vec!["Points_0", "Points_1", "Points_2"],
-            ],
-        }
-    }
-}
-
-struct Table {
-    source: Source,
-    kind: Kind,
-    layout: Layout,
-    mark: DecimalMark,
-}
 
 pub fn open(source: Source, options: &ReadOptions, kind: Kind) -> Result<Contents> {
     if kind == Kind::Edges && ![0, 2].contains(&options.columns.len()) {
@@ -168,84 +136,10 @@ fn ends_by_name(table: &Arc<Table>, rows: usize, longest: usize) -> Array {
     let table = table.clone();
     Array::new([rows, 2, longest], DType::U8, move |rows, values| {
         table.read(rows, |cells| {
-            for name in table.layout.chosen.iter().map(|&at| text(cells[at])) {
+            for name in table.layout.chosen.iter().map(|&at| &cells[at]) {
                 values.bytes.extend(name.bytes().chain(std::iter::repeat(0)).take(longest));
             }
             Ok(())
         })
     })
-}
-
-impl Table {
-    /// The count, if this line is one.
-    fn count_in(&self, line: &str) -> Option<usize> {
-        (self.kind == Kind::CountedPoints).then(|| line.trim().parse().ok())?
-    }
-
-    fn is_bare(&self, line: &str) -> bool {
-        line.chars().all(|c| c == self.layout.syntax.separator || c == '"' || c.is_whitespace())
-    }
-
-    /// Gives `take` the cells of each of these rows.
-    fn read(&self, rows: Range<usize>, mut take: impl FnMut(&[&str]) -> Result<()>) -> Result<()> {
-        let (mut lines, mut row) = (self.source.lines()?, 0);
-        while lines.number < self.layout.skipped && lines.advance()? {}
-        while row < rows.end && next_record(&mut lines, self.layout.syntax)? {
-            let line = &lines.line;
-            if comment(line).is_some() || self.is_bare(line) || self.count_in(line).is_some() {
-                continue;
-            }
-            if row >= rows.start {
-                let (cells, _) = split(&lines.line, self.layout.syntax);
-                self.check_width(&cells)
-                    .and_then(|()| take(&cells))
-                    .map_err(|error| lines.fault(error))?;
-            }
-            row += 1;
-        }
-        Ok(())
-    }
-
-    fn check_width(&self, cells: &[&str]) -> Result<()> {
-        let Layout { width, has_header, syntax, .. } = &self.layout;
-        let model = if *has_header { "the header" } else { "the first row" };
-        let (least, has) = (*width.start(), filled(cells));
-        if has > *width.end() {
-            let hint = if syntax.separator == ',' {
-                " (decimal commas need quotes, or another separator)"
-            } else {
-                ""
-            };
-            refuse!("{has} columns, more than the {least} of {model}{hint}");
-        }
-        if cells.len() < least {
-            refuse!("{} columns, fewer than the {least} of {model}", cells.len());
-        }
-        Ok(())
-    }
-
-    fn value(&self, cells: &[&str], at: usize, scalar: Scalar) -> Result<Number> {
-        let cell = cells.get(at).copied().unwrap_or_default();
-        let value = match scalar {
-            Scalar::F64 => number::parse(cell, self.mark).map(Number::Float),
-            _ => number::respell(cell, self.mark).and_then(|cell| scalar.parse(&cell).ok()),
-        };
-        let missing = || {
-            (number::is_missing(cell) && !self.layout.chosen.contains(&at))
-                .then_some(Number::Float(f64::NAN))
-        };
-        value.or_else(missing).ok_or_else(|| {
-            let problem = match scalar {
-                Scalar::F64 if number::is_missing(cell) => {
-                    "is not a number (write nan for a missing one)"
-                }
-                Scalar::F64 if number::is_number(cell) => {
-                    "has another decimal mark than the rest of the file"
-                }
-                Scalar::F64 => "is not a number",
-                _ => "is not a whole number",
-            };
-            fault(format!("{} in {} {problem}", quoted(cell), quoted(&self.layout.names[at])))
-        })
-    }
 }

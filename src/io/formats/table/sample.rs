@@ -2,12 +2,12 @@
 
 use super::Kind;
 use super::number::is_number;
-use super::split::{SEPARATORS, Syntax, comment, nesting, split, text};
+use super::split::{Cell, SEPARATORS, Syntax, comment, nesting, split};
 
 /// A line of the sample, cut by one separator.
 pub struct Row<'a> {
     pub number: usize,
-    pub cells: Vec<&'a str>,
+    pub cells: Vec<Cell<'a>>,
     pub is_comment: bool,
 }
 
@@ -74,7 +74,7 @@ impl<'a> Numbering<'a> {
             return None;
         }
         // It writes every float with a point. Among whole numbers the line may as well be a row.
-        let is_whole = |cell: &&str| cell.parse::<i64>().is_ok();
+        let is_whole = |cell: &Cell| cell.parse::<i64>().is_ok();
         let has_whole = |row: &Row| row.cells.iter().take(columns.end).any(is_whole);
         let is_header = match kind {
             _ if start > 0 => true,
@@ -131,7 +131,7 @@ impl<'a> Row<'a> {
         let text = comment(line);
         let (mut cells, _) = split(text.unwrap_or(line), syntax);
         // In `x (m) y (m)`, the units are not columns.
-        let is_unit = |cell: &&str| cell.starts_with(['(', '[']) && !cell.contains(',');
+        let is_unit = |cell: &Cell| cell.starts_with(['(', '[']) && !cell.contains(',');
         if syntax.separator == ' '
             && !cells.iter().any(|cell| is_number(cell))
             && !cells.iter().all(is_unit)
@@ -151,7 +151,7 @@ impl<'a> Row<'a> {
 
     /// Whether the first column is an index without a name, as pandas writes it or reads it back.
     pub fn has_index(&self) -> bool {
-        ["", "Unnamed: 0"].contains(&self.cells[0])
+        ["", "Unnamed: 0"].contains(&&*self.cells[0])
     }
 
     /// Whether it has all of some list of names.
@@ -168,7 +168,7 @@ impl<'a> Row<'a> {
         if self.is_comment || self.cells.len() < 2 {
             return (0, 0);
         }
-        let glued = |cell: &&&str| !is_number(cell) && cell.contains(|c: char| c.is_ascii_digit());
+        let glued = |cell: &&Cell| !is_number(cell) && cell.contains(|c: char| c.is_ascii_digit());
         let numbers = self.numbers() as isize;
         (
             (2 * numbers - self.cells.iter().filter(glued).count() as isize).max(0),
@@ -180,14 +180,14 @@ impl<'a> Row<'a> {
     pub fn find(&self, name: &str) -> impl Iterator<Item = usize> {
         let name = name.trim().to_lowercase();
         let same = move |cell: &str| {
-            let cell = text(cell).to_lowercase();
+            let cell = cell.to_lowercase();
             cell == name || cell.split_once(['(', '[']).is_some_and(|(bare, _)| bare.trim() == name)
         };
-        (0..self.cells.len()).filter(move |&at| !self.cells[at].is_empty() && same(self.cells[at]))
+        (0..self.cells.len()).filter(move |&at| !self.cells[at].is_empty() && same(&self.cells[at]))
     }
 }
 
 /// How many cells there are before the empty ones at the end.
-pub fn filled(cells: &[&str]) -> usize {
+pub fn filled(cells: &[Cell]) -> usize {
     cells.iter().rposition(|cell| !cell.is_empty()).map_or(0, |last| last + 1)
 }

@@ -1,11 +1,18 @@
 //! Cutting the lines of delimited text into cells.
 
+use std::borrow::Cow;
+use std::cell::RefCell;
 use std::io::{BufRead, Result};
 
+use csv_core::{ReadFieldResult, Reader};
+
 use crate::io::formats::input::{Lines, MAX_LINE};
+use crate::io::formats::python;
 
 /// What can stand between cells, the least ambiguous first. A space stands for any run of white space.
 pub const SEPARATORS: [char; 5] = ['\t', ';', '|', ',', ' '];
+
+pub type Cell<'a> = Cow<'a, str>;
 
 /// How lines are cut.
 #[derive(Clone, Copy)]
@@ -26,7 +33,7 @@ pub fn comment(line: &str) -> Option<&str> {
 }
 
 /// The cells of a line, without their quotes and the space around them, and whether a quote is left open.
-pub fn split(line: &str, syntax: Syntax) -> (Vec<&str>, bool) {
+pub fn split(line: &str, syntax: Syntax) -> (Vec<Cell<'_>>, bool) {
     let Syntax { separator, mut has_brackets } = syntax;
     let ends_cell = |c: char| c == separator || separator == ' ' && c.is_whitespace();
     let padding = |c: char| c.is_whitespace() && (separator == ' ' || c != separator);
@@ -36,23 +43,23 @@ pub fn split(line: &str, syntax: Syntax) -> (Vec<&str>, bool) {
         if separator == ' ' && (rest.is_empty() || rest.starts_with('#')) {
             return (cells, false);
         }
-        let quoted = match rest.strip_prefix('"').map(closing_quote) {
-            Some(Some(at)) => at + 2,
-            Some(None) => return (cells, true),
-            None if has_brackets && rest.starts_with(['(', '{']) => {
-                let end = after_brackets(rest);
-                // A line of open brackets must not be searched again for each.
-                has_brackets = end.is_some();
-                end.unwrap_or(0)
-            }
-            None => 0,
-        };
-        let end = rest[quoted..].find(ends_cell).map_or(rest.len(), |at| quoted + at);
-        if let Some(at) = rest[quoted..end].find(" # ") {
-            cells.push(unquote(&rest[..quoted + at]));
+        let (mut unquoted, mut skipped) = (None, 0);
+        if rest.starts_with('"') {
+            let Some((text, len)) = quoted(rest) else { return (cells, true) };
+            (unquoted, skipped) = (Some(text), len);
+        } else if has_brackets && rest.starts_with(['(', '{']) {
+            let end = after_brackets(rest);
+            // A line of open brackets must not be searched again for each.
+            (has_brackets, skipped) = (end.is_some(), end.unwrap_or(0));
+        }
+        let end = rest[skipped..].find(ends_cell).map_or(rest.len(), |at| skipped + at);
+        let comment = rest[skipped..end].find(" # ").map(|at| skipped + at);
+        let cell = &rest[..comment.unwrap_or(end)];
+        let unquoted = unquoted.filter(|_| cell[skipped..].trim().is_empty());
+        cells.push(unquoted.map_or_else(|| bare(cell).into(), Cell::from));
+        if comment.is_some() {
             return (cells, false);
         }
-        cells.push(unquote(&rest[..end]));
         let mut after = rest[end..].chars();
         if after.next().is_none() {
             return (cells, false);
@@ -61,18 +68,13 @@ pub fn split(line: &str, syntax: Syntax) -> (Vec<&str>, bool) {
     }
 }
 
-/// A cell as a name.
-pub fn text(cell: &str) -> String {
-    cell.replace("\"\"", "\"")
-}
-
 /// The keys and values of a cell such as `{'weight': 0.5}`, as NetworkX writes an edge's data.
 pub fn attributes(cell: &str) -> Option<impl Iterator<Item = (&str, &str)>> {
     let entries = cell.strip_prefix('{')?.strip_suffix('}')?.split(',');
     Some(entries.filter_map(|entry| entry.split_once(':')).map(|(key, value)| {
         // NumPy's numbers print as `np.float64(0.5)`.
         let inner = value.trim().strip_prefix("np.").and_then(|call| call.split(['(', ')']).nth(1));
-        (unquote(key), inner.unwrap_or(value.trim()))
+        (bare(key), inner.unwrap_or(value.trim()))
     }))
 }
 
@@ -83,34 +85,40 @@ pub fn nesting(c: char) -> isize {
 
 /// Where the bracket is closed that `text` starts with. Those in Python's strings do not count.
 fn after_brackets(text: &str) -> Option<usize> {
-    let (mut depth, mut quote) = (0, None);
-    let closes = |c: char| {
-        match quote {
-            Some(open) => quote = (c != open).then_some(open),
-            None if c == '\'' || c == '"' => quote = Some(c),
-            None => depth += nesting(c),
-        }
-        depth == 0
-    };
-    text.find(closes).map(|at| at + 1)
+    let (mut depth, mut end) = (0, 0);
+    python::characters(text).find_map(|(c, is_code)| {
+        (depth, end) = (depth + if is_code { nesting(c) } else { 0 }, end + c.len_utf8());
+        (depth == 0).then_some(end)
+    })
 }
 
-/// Inside quotes, a quote is written twice.
-fn closing_quote(text: &str) -> Option<usize> {
-    let mut from = 0;
-    loop {
-        let at = from + text[from..].find('"')?;
-        if !text[at + 1..].starts_with('"') {
-            return Some(at);
+/// The text in the quotes that `line` starts with, and their length, if they are closed.
+fn quoted(line: &str) -> Option<(String, usize)> {
+    thread_local!(static READER: RefCell<Reader> = RefCell::new(Reader::new()));
+    READER.with_borrow_mut(|reader| {
+        reader.reset();
+        let (mut text, mut len, mut read, mut closed) = (Vec::new(), 0, 0, (0, 0));
+        // The last quote that the reader drops closes the cell. A comma then ends its field.
+        for piece in line.split_inclusive('"').chain([","]) {
+            text.resize(len + piece.len(), 0);
+            let (result, taken, written) = reader.read_field(piece.as_bytes(), &mut text[len..]);
+            (len, read) = (len + written, read + taken);
+            let kept_a_lone_quote = written == taken && taken > 1 && piece.ends_with('"');
+            if kept_a_lone_quote || matches!(result, ReadFieldResult::Field { .. }) {
+                return Some((String::from_utf8_lossy(&text[..closed.0]).trim().into(), closed.1));
+            } else if written < taken {
+                closed = (len, read);
+            }
         }
-        from = at + 2;
-    }
+        None
+    })
 }
 
-fn unquote(cell: &str) -> &str {
+/// A cell or a key without the space around it, and without the quotes of a Python string.
+fn bare(cell: &str) -> &str {
     let cell = cell.trim();
     let inside = |quote| cell.strip_prefix(quote)?.strip_suffix(quote);
-    inside('"').or_else(|| inside('\'')).map_or(cell, str::trim)
+    inside('\'').or_else(|| inside('"')).map_or(cell, str::trim)
 }
 
 /// Reads the next line, joined with those that a quoted cell runs on to.

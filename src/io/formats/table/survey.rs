@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::io::Result;
 
-use super::Table;
 use super::layout::Layout;
 use super::number::{self, Evidence};
-use super::split::{attributes, comment, next_record, split};
+use super::rows::Table;
+use super::split::{Cell, attributes, comment, next_record, split};
 use crate::io::DecimalMark;
 use crate::io::formats::quoted;
 
@@ -42,7 +42,7 @@ impl Table {
         }
         let (cells, _) = split(line, self.layout.syntax);
         self.check_width(&cells).is_ok()
-            && self.layout.chosen.iter().all(|&at| number::is_number(cells[at]))
+            && self.layout.chosen.iter().all(|&at| number::is_number(&cells[at]))
     }
 
     pub(super) fn survey(&self) -> Result<Survey> {
@@ -83,7 +83,7 @@ impl Table {
             let (cells, _) = split(&lines.line, *syntax);
             let seen = self.check_width(&cells).and_then(|()| survey.see(&cells, &self.layout));
             seen.map_err(|error| lines.fault(error))?;
-            for cell in chosen.iter().map(|&at| cells[at]) {
+            for cell in chosen.iter().map(|&at| &cells[at]) {
                 match number::evidence(cell) {
                     Evidence::For(mark) => survey.mark = survey.mark.or(Some(mark)),
                     Evidence::Ambiguous => {
@@ -93,7 +93,7 @@ impl Table {
                 }
             }
         }
-        let is_total = |cell: &&str| {
+        let is_total = |cell: &Cell| {
             ["total", "totals", "grand total", "sum"]
                 .iter()
                 .any(|word| word.eq_ignore_ascii_case(cell.trim_end_matches(':')))
@@ -106,7 +106,7 @@ impl Table {
 
 impl Survey {
     /// Notes what the cells of a row hold.
-    fn see(&mut self, cells: &[&str], layout: &Layout) -> Result<()> {
+    fn see(&mut self, cells: &[Cell], layout: &Layout) -> Result<()> {
         for (content, cell) in self.columns.iter_mut().zip(cells) {
             let Some(attributes) = attributes(cell).filter(|_| layout.syntax.has_brackets) else {
                 content.see(cell);
@@ -115,7 +115,7 @@ impl Survey {
             attributes
                 .for_each(|(key, value)| self.attributes.entry(key.into()).or_default().see(value));
         }
-        for name in layout.chosen.iter().map(|&at| cells[at]).filter(|_| layout.has_names) {
+        for name in layout.chosen.iter().map(|&at| &cells[at]).filter(|_| layout.has_names) {
             if !(1..=LIMIT).contains(&name.len()) {
                 refuse!("a node's name must have 1 to {LIMIT} bytes, not {}", name.len());
             }

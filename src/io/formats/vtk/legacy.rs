@@ -4,9 +4,9 @@ use std::io::{Result, Seek};
 
 use candle_core::DType;
 
-use super::{Cuts, Kinds, UNREAD, cell_run, tuples};
+use super::cells::{Cuts, Kinds, UNREAD, cell_run, tuples};
 use crate::io::formats::array::{Array, element_count};
-use crate::io::formats::block::{Block, Encoding, skip_words};
+use crate::io::formats::data_array::{DataArray, Encoding, skip_words};
 use crate::io::formats::input::{Input, Lines, Source, read_bytes};
 use crate::io::formats::scalar::{Order, Scalar};
 use crate::io::formats::{CellKind, Contents, fault, left_out, quoted};
@@ -23,7 +23,7 @@ struct Parser {
     /// Of the last array.
     components: usize,
     /// Cells that still wait for their types.
-    untyped: Option<(usize, Block, Cuts)>,
+    untyped: Option<(usize, DataArray, Cuts)>,
     contents: Contents,
     unread: Vec<String>,
 }
@@ -101,14 +101,14 @@ impl Parser {
             },
             ("POINTS", [rows, scalar]) => {
                 let rows = count(rows)?;
-                let block = self.block(scalar, element_count(&[rows, 3])?)?;
-                (self.contents.points, self.components) = (Some(tuples(block, rows, 3)?), 3);
+                let stored = self.stored(scalar, element_count(&[rows, 3])?)?;
+                (self.contents.points, self.components) = (Some(tuples(stored, rows, 3)?), 3);
             }
             ("CELLS", [cells, size]) => {
                 self.untyped = Some(self.cells(count(cells)?, count(size)?)?)
             }
             ("CELL_TYPES", [cells]) => {
-                let kinds = Kinds::Listed(self.block("int", count(cells)?)?);
+                let kinds = Kinds::Listed(self.stored("int", count(cells)?)?);
                 let (cells, points, cuts) =
                     self.untyped.take().ok_or_else(|| fault("there are no CELLS"))?;
                 self.contents.cells.push(cell_run(cells, points, cuts, kinds)?);
@@ -163,7 +163,7 @@ impl Parser {
                 }
             }
             ("LOOKUP_TABLE", [_, size]) => {
-                drop(self.block(colors, element_count(&[count(size)?, 4])?)?)
+                drop(self.stored(colors, element_count(&[count(size)?, 4])?)?)
             }
             ("FIELD", [_, arrays]) => {
                 for _ in 0..count(arrays)? {
@@ -184,21 +184,21 @@ impl Parser {
         Ok(())
     }
 
-    fn cells(&mut self, cells: usize, size: usize) -> Result<(usize, Block, Cuts)> {
+    fn cells(&mut self, cells: usize, size: usize) -> Result<(usize, DataArray, Cuts)> {
         if !self.has_offsets {
             if cells > size {
                 refuse!("{size} values cannot hold {cells} cells");
             }
-            return Ok((cells, self.block("int", size)?, Cuts::Inline));
+            return Ok((cells, self.stored("int", size)?, Cuts::Inline));
         }
         let mut array = |keyword: &str, count| {
             let line = self.expect_line()?;
             match line.split_whitespace().collect::<Vec<_>>()[..] {
-                [word, scalar] if word.eq_ignore_ascii_case(keyword) => self.block(scalar, count),
+                [word, scalar] if word.eq_ignore_ascii_case(keyword) => self.stored(scalar, count),
                 _ => refuse!("expected {keyword}, not {}", quoted(&line)),
             }
         };
-        let cuts = Cuts::Ends { block: array("OFFSETS", cells)?, skipped: 1 };
+        let cuts = Cuts::Ends { stored: array("OFFSETS", cells)?, skipped: 1 };
         Ok((cells.saturating_sub(1), array("CONNECTIVITY", size)?, cuts))
     }
 
@@ -212,16 +212,16 @@ impl Parser {
     fn field(&mut self, name: &str, scalar: &str, rows: usize, components: usize) -> Result<()> {
         let values = element_count(&[rows, components])?;
         self.components = components;
-        let block = match scalar {
+        let stored = match scalar {
             "string" | "utf8_string" => self.skip_strings(values).map(|()| None)?,
             "bit" => self
-                .block("char", if self.binary { values.div_ceil(8) } else { values })
+                .stored("char", if self.binary { values.div_ceil(8) } else { values })
                 .map(|_| None)?,
-            _ => Some(self.block(scalar, values)?),
+            _ => Some(self.stored(scalar, values)?),
         };
-        match block.filter(|_| self.of_points && rows == self.rows) {
-            Some(block) => {
-                self.contents.fields.push((unescape(name), tuples(block, rows, components)?))
+        match stored.filter(|_| self.of_points && rows == self.rows) {
+            Some(stored) => {
+                self.contents.fields.push((unescape(name), tuples(stored, rows, components)?))
             }
             None => self.unread.push(unescape(name)),
         }
@@ -229,7 +229,7 @@ impl Parser {
     }
 
     /// Passes `count` numbers, and says where they are.
-    fn block(&mut self, scalar: &str, count: usize) -> Result<Block> {
+    fn stored(&mut self, scalar: &str, count: usize) -> Result<DataArray> {
         let scalar = match &*scalar.to_ascii_lowercase() {
             "char" | "signed_char" => Scalar::I8,
             "unsigned_char" => Scalar::U8,
@@ -245,12 +245,13 @@ impl Parser {
         };
         let input = &mut self.lines.input;
         let encoding = if self.binary { Encoding::Raw(Order::Big) } else { Encoding::Text };
-        let block = Block::new(&self.source, input.stream_position()?, encoding, scalar, count)?;
+        let stored =
+            DataArray::new(&self.source, input.stream_position()?, encoding, scalar, count)?;
         match self.binary {
             true => input.seek_relative((count * scalar.size()) as i64)?,
             false => skip_words(input, count)?,
         }
-        Ok(block)
+        Ok(stored)
     }
 
     fn skip_strings(&mut self, count: usize) -> Result<()> {

@@ -4,9 +4,9 @@ use std::io::{BufRead, Cursor, ErrorKind, Read, Result, Seek};
 
 use base64::Engine;
 
-use crate::io::formats::input::{Input, Source, discard};
+use crate::io::formats::fault;
+use crate::io::formats::input::{Input, MAX_EXPANSION, Source, discard};
 use crate::io::formats::scalar::{Order, Scalar};
-use crate::io::formats::{MAX_EXPANSION, fault};
 
 #[derive(Clone, Copy)]
 pub enum Codec {

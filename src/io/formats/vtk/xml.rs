@@ -7,10 +7,10 @@ use candle_core::DType;
 use quick_xml::XmlVersion;
 use quick_xml::events::{BytesStart, Event};
 
+use super::cells::{Cuts, Kinds, UNREAD, cell_run, tuples};
 use super::packing::{Codec, Packing};
-use super::{Cuts, Kinds, UNREAD, cell_run, tuples};
 use crate::io::formats::array::element_count;
-use crate::io::formats::block::{Block, Encoding};
+use crate::io::formats::data_array::{DataArray, Encoding};
 use crate::io::formats::input::{Source, scan, skip_to};
 use crate::io::formats::scalar::{Order, Scalar};
 use crate::io::formats::{CellKind, Contents, fault, left_out, quoted};
@@ -61,8 +61,8 @@ pub fn open(source: Source) -> Result<Contents> {
     let count = piece.count("NumberOfPoints", None)?;
     let array = |tag: &Tag| {
         let components = tag.count("NumberOfComponents", Some(1))?;
-        let block = document.block(tag, Some(element_count(&[count, components])?))?;
-        tuples(block, count, components)
+        let stored = document.stored(tag, Some(element_count(&[count, components])?))?;
+        tuples(stored, count, components)
     };
 
     let points = document.arrays("Points").next().ok_or_else(|| fault("the file has no points"))?;
@@ -88,17 +88,17 @@ pub fn open(source: Source) -> Result<Contents> {
         if count == 0 {
             continue;
         }
-        let block = |name, count| match document.arrays(section).find(|tag| tag.get("Name") == name)
-        {
-            Some(tag) => document.block(tag, count),
-            None => refuse!("{section} has no array {name:?}"),
-        };
+        let stored =
+            |name, count| match document.arrays(section).find(|tag| tag.get("Name") == name) {
+                Some(tag) => document.stored(tag, count),
+                None => refuse!("{section} has no array {name:?}"),
+            };
         let kinds = match kind {
             Some(kind) => Kinds::BySize(kind),
-            None => Kinds::Listed(block("types", Some(count))?),
+            None => Kinds::Listed(stored("types", Some(count))?),
         };
-        let cuts = Cuts::Ends { block: block("offsets", Some(count))?, skipped: 0 };
-        contents.cells.push(cell_run(count, block("connectivity", None)?, cuts, kinds)?);
+        let cuts = Cuts::Ends { stored: stored("offsets", Some(count))?, skipped: 0 };
+        contents.cells.push(cell_run(count, stored("connectivity", None)?, cuts, kinds)?);
     }
     Ok(contents)
 }
@@ -194,24 +194,24 @@ impl Document {
     }
 
     /// The numbers of an array: `count` of them, or however many it has.
-    fn block(&self, tag: &Tag, count: Option<usize>) -> Result<Block> {
+    fn stored(&self, tag: &Tag, count: Option<usize>) -> Result<DataArray> {
         let named = |error| fault(format!("array {}: {error}", quoted(tag.get("Name"))));
         self.locate(tag, count).map_err(named)
     }
 
-    fn locate(&self, tag: &Tag, count: Option<usize>) -> Result<Block> {
+    fn locate(&self, tag: &Tag, count: Option<usize>) -> Result<DataArray> {
         let source = &self.source;
         let scalar = tag
             .scalar()
             .ok_or_else(|| fault(format!("unknown type {}", quoted(tag.get("type")))))?;
         let (text, words) = tag.text.unwrap_or((source.len, 0));
         let (offset, packing) = match tag.get("format") {
-            _ if count == Some(0) => return Block::new(source, 0, Encoding::Text, scalar, 0),
+            _ if count == Some(0) => return DataArray::new(source, 0, Encoding::Text, scalar, 0),
             "ascii" | "" => match count {
                 Some(count) if count != words => {
                     refuse!("the header promises {count} values, but the array holds {words}")
                 }
-                _ => return Block::new(source, text, Encoding::Text, scalar, words),
+                _ => return DataArray::new(source, text, Encoding::Text, scalar, words),
             },
             "binary" => (text, self.packing(true)?),
             "appended" => {
@@ -226,7 +226,7 @@ impl Document {
             Some(count) => count,
             None => packing.plain_len(source, offset)? as usize / scalar.size(),
         };
-        Block::new(source, offset, Encoding::Packed(packing), scalar, count)
+        DataArray::new(source, offset, Encoding::Packed(packing), scalar, count)
     }
 
     fn packing(&self, base64: bool) -> Result<Packing> {

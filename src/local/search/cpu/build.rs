@@ -4,7 +4,7 @@ use smallvec::{SmallVec, smallvec};
 
 use super::memory::prefetch;
 use super::metric::Metric;
-use super::simd::{Real, Row};
+use super::simd::{Row, SimdFloat};
 use super::{LEAF, NONE};
 use crate::local::memory::prefer_huge_pages;
 
@@ -14,7 +14,7 @@ const PARALLEL: usize = 8192;
 const SAMPLE: usize = 64;
 
 /// The rows with only finite values, in the order of the leaves.
-pub fn order<T: Real>(points: &[T], metric: Metric<T>) -> Vec<u32> {
+pub fn order<T: SimdFloat>(points: &[T], metric: Metric<T>) -> Vec<u32> {
     match metric.columns() {
         2 => order_items::<T, 2>(points, metric),
         3 => order_items::<T, 3>(points, metric),
@@ -30,7 +30,7 @@ struct Item<T, const N: usize> {
     row: u32,
 }
 
-fn order_items<T: Real, const N: usize>(points: &[T], metric: Metric<T>) -> Vec<u32> {
+fn order_items<T: SimdFloat, const N: usize>(points: &[T], metric: Metric<T>) -> Vec<u32> {
     let mut items = Vec::with_capacity(points.len() / metric.columns());
     prefer_huge_pages(items.spare_capacity_mut());
     for (point, row) in points.chunks_exact(if N == 1 { metric.columns() } else { N }).zip(0..) {
@@ -42,7 +42,7 @@ fn order_items<T: Real, const N: usize>(points: &[T], metric: Metric<T>) -> Vec<
     items.iter().map(|item| item.row).collect()
 }
 
-fn split<T: Real, const N: usize>(points: &[T], metric: Metric<T>, items: &mut [Item<T, N>]) {
+fn split<T: SimdFloat, const N: usize>(points: &[T], metric: Metric<T>, items: &mut [Item<T, N>]) {
     if items.len() <= LEAF {
         return;
     }
@@ -89,7 +89,7 @@ pub struct Parts<'a, T> {
 }
 
 /// Copies the points into the leaves, and measures the nodes.
-pub fn fill<T: Real>(
+pub fn fill<T: SimdFloat>(
     tree: Parts<T>,
     points: &[T],
     columns: usize,
@@ -132,7 +132,7 @@ pub fn fill<T: Real>(
 }
 
 #[inline(always)]
-pub fn widen<T: Real>([low, high]: [T; 2], value: T) -> [T; 2] {
+pub fn widen<T: SimdFloat>([low, high]: [T; 2], value: T) -> [T; 2] {
     // Not `min` and `max`, whose care for NaN makes them several times slower.
     [if value < low { value } else { low }, if value > high { value } else { high }]
 }

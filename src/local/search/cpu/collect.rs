@@ -3,7 +3,7 @@
 use std::collections::BinaryHeap;
 
 use super::LEAF;
-use super::simd::{Real, Row, ones};
+use super::simd::{Row, SimdFloat, ones};
 use super::walk::{Bounds, Collector, Hits};
 
 /// Counts the points within the bounds, up to `most`.
@@ -13,7 +13,7 @@ pub struct Counter {
 }
 
 impl Counter {
-    fn add<T: Real>(&mut self, lane: usize, points: usize, bounds: &mut Bounds<T>) {
+    fn add<T: SimdFloat>(&mut self, lane: usize, points: usize, bounds: &mut Bounds<T>) {
         self.counts[lane] = (self.counts[lane] + points).min(self.most);
         if self.counts[lane] == self.most {
             bounds.squared[lane] = T::neg_infinity();
@@ -21,7 +21,7 @@ impl Counter {
     }
 }
 
-impl<T: Real> Collector<T> for Counter {
+impl<T: SimdFloat> Collector<T> for Counter {
     fn take(&mut self, hits: &Hits<T>, _: &Row<u32>, bounds: &mut Bounds<T>) {
         for lane in ones(hits.queries) {
             self.add(lane, hits.points[lane].count_ones() as usize, bounds);
@@ -48,14 +48,17 @@ impl Heaps {
     }
 
     /// The neighbors of a query, from the nearest.
-    pub fn nearest<T: Real>(&mut self, lane: usize) -> impl ExactSizeIterator<Item = (T, u32)> {
+    pub fn nearest<T: SimdFloat>(
+        &mut self,
+        lane: usize,
+    ) -> impl ExactSizeIterator<Item = (T, u32)> {
         let mut keys = std::mem::take(&mut self.heaps[lane]).into_vec();
         keys.sort_unstable();
         keys.into_iter().map(|(bits, label)| (T::nearest(f64::from_bits(bits)), label))
     }
 }
 
-impl<T: Real> Collector<T> for Heaps {
+impl<T: SimdFloat> Collector<T> for Heaps {
     fn take(&mut self, hits: &Hits<T>, labels: &Row<u32>, bounds: &mut Bounds<T>) {
         for lane in ones(hits.queries) {
             let (heap, wanted) = (&mut self.heaps[lane], self.wanted[lane] as usize);

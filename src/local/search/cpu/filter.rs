@@ -18,7 +18,7 @@ use bytemuck::cast_slice;
 use super::LEAF;
 use super::memory::prefetch;
 use super::metric::Metric;
-use super::simd::{Isa, Lanes, Real, Row};
+use super::simd::{Isa, Lanes, Row, SimdFloat};
 
 /// In fewer dimensions, boxes prune well and distances are cheap.
 const DIMENSIONS: usize = 12;
@@ -37,7 +37,7 @@ pub struct Filter<T> {
     points: Vec<Row<T>>,
 }
 
-impl<T: Real> Filter<T> {
+impl<T: SimdFloat> Filter<T> {
     /// A filter, if it is valid for the metric and worth its cost.
     pub fn new(metric: Metric<T>) -> Option<Self> {
         let slack = T::epsilon().into() * (4 * (metric.dim + 4)) as f64;

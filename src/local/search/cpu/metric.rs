@@ -3,7 +3,7 @@
 //! A distance sums its axes in order, and rounds after every operation. Rounding is monotonic, so
 //! the same operations on the nearest corner of a box give a lower bound that is exact to the bit.
 
-use super::simd::{Isa, Lanes, Real, Row};
+use super::simd::{Isa, Lanes, Row, SimdFloat};
 
 /// How the columns of a point are compared.
 #[derive(Clone, Copy)]
@@ -16,7 +16,7 @@ pub struct Metric<'a, T> {
     pub periods: &'a [T],
 }
 
-impl<T: Real> Metric<'_, T> {
+impl<T: SimdFloat> Metric<'_, T> {
     #[inline(always)]
     pub fn columns(&self) -> usize {
         self.dim + usize::from(self.batched)
@@ -117,7 +117,7 @@ impl<T: Real> Metric<'_, T> {
 }
 
 #[inline(always)]
-fn along<T: Real, S: Isa>(
+fn along<T: SimdFloat, S: Isa>(
     isa: S,
     axis: usize,
     queries: &[Row<T>],

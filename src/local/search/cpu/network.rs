@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
-use super::simd::{Isa, Real, Row, ones};
+use super::simd::{Isa, Row, SimdFloat, ones};
 use super::walk::{Bounds, Collector, Hits};
 use super::{LEAF, NONE};
 
@@ -36,7 +36,7 @@ struct Keys<T> {
 /// The keys of as many queries as a vector holds.
 type Key<S> = [<S as pulp::Simd>::f64s; 2];
 
-impl<T: Real> Keys<T> {
+impl<T: SimdFloat> Keys<T> {
     const WIDE: bool = size_of::<T>() == 8;
     /// Added to the bits so that they are never subnormal, which a process may have set to read as 0.
     const NORMAL: u64 = 1 << 52;
@@ -135,7 +135,7 @@ macro_rules! compare {
 
 /// Green's network, the shortest known for 16 keys.
 #[inline(always)]
-fn sort<T: Real, S: Isa>(isa: S, keys: &mut [Key<S>; BLOCK]) {
+fn sort<T: SimdFloat, S: Isa>(isa: S, keys: &mut [Key<S>; BLOCK]) {
     compare!(isa, keys: 0 13, 1 12, 2 15, 3 14, 4 8, 5 6, 7 11, 9 10);
     compare!(isa, keys: 0 5, 1 7, 2 9, 3 4, 6 13, 8 14, 10 15, 11 12);
     compare!(isa, keys: 0 1, 2 3, 4 5, 6 8, 7 9, 10 11, 12 13, 14 15);
@@ -150,7 +150,7 @@ fn sort<T: Real, S: Isa>(isa: S, keys: &mut [Key<S>; BLOCK]) {
 
 /// Sorts keys that rise and then fall, or the reverse.
 #[inline(always)]
-fn sort_bitonic<T: Real, S: Isa>(isa: S, keys: &mut [Key<S>; BLOCK]) {
+fn sort_bitonic<T: SimdFloat, S: Isa>(isa: S, keys: &mut [Key<S>; BLOCK]) {
     compare!(isa, keys: 0 8, 1 9, 2 10, 3 11, 4 12, 5 13, 6 14, 7 15);
     compare!(isa, keys: 0 4, 1 5, 2 6, 3 7, 0 2, 1 3, 4 6, 5 7, 0 1, 2 3, 4 5, 6 7);
     compare!(isa, keys: 8 12, 9 13, 10 14, 11 15, 8 10, 9 11, 12 14, 13 15, 8 9, 10 11, 12 13, 14 15);
@@ -164,11 +164,11 @@ struct Group<T> {
     waiting: Keys<T>,
 }
 
-impl<T: Real> Group<T> {
+impl<T: SimdFloat> Group<T> {
     /// Merges the waiting block at `first` into the best, and empties it.
     #[inline(always)]
     fn merge<S: Isa>(&mut self, isa: S, first: usize) {
-        let room = self.blocks * BLOCK < self.best.high.len();
+        let capacity = self.blocks * BLOCK < self.best.high.len();
         for part in 0..GROUP / S::F64_LANES {
             let mut new = self.waiting.load::<S>(first, part);
             sort::<T, S>(isa, &mut new);
@@ -180,18 +180,18 @@ impl<T: Real> Group<T> {
                 }
                 sort_bitonic::<T, S>(isa, &mut best);
                 self.best.store::<S>(block * BLOCK, part, &best);
-                if room || block + 1 < self.blocks {
+                if capacity || block + 1 < self.blocks {
                     sort_bitonic::<T, S>(isa, &mut new);
                 }
             }
-            if room {
+            if capacity {
                 self.best.store::<S>(self.blocks * BLOCK, part, &new);
             }
             let [high, low] = Keys::encode(T::infinity(), NONE);
             let empty = [[isa.splat_f64s(high), isa.splat_f64s(low)]; BLOCK];
             self.waiting.store::<S>(first, part, &empty);
         }
-        self.blocks += usize::from(room);
+        self.blocks += usize::from(capacity);
     }
 }
 
@@ -206,7 +206,7 @@ pub struct Network<T, S> {
     excluded: Row<u32>,
 }
 
-impl<T: Real, S: Isa> Network<T, S> {
+impl<T: SimdFloat, S: Isa> Network<T, S> {
     /// A merge costs in proportion to the neighbors wanted. Beyond this many, a heap is faster.
     pub const MOST: u32 = 1024;
 
@@ -275,7 +275,7 @@ impl<T: Real, S: Isa> Network<T, S> {
     }
 }
 
-impl<T: Real, S: Isa> Collector<T> for Network<T, S> {
+impl<T: SimdFloat, S: Isa> Collector<T> for Network<T, S> {
     fn take(&mut self, hits: &Hits<T>, labels: &Row<u32>, bounds: &mut Bounds<T>) {
         let full = self.isa.enter(
             #[inline(always)]

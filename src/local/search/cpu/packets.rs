@@ -8,7 +8,7 @@ use super::memory::{Packet, packets};
 use super::metric::Metric;
 use super::names::{Names, RowIds};
 use super::network::Network;
-use super::simd::{Isa, Real, Task};
+use super::simd::{Isa, SimdFloat, Task};
 use super::walk::{Nodes, Walker};
 use super::{LEAF, NONE};
 
@@ -26,7 +26,7 @@ pub struct Job<'a, T> {
     pub progress: &'a (dyn Fn(usize) + Sync),
 }
 
-impl<T: Real> Job<'_, T> {
+impl<T: SimdFloat> Job<'_, T> {
     #[inline(always)]
     fn limit(&self, row: u32) -> T {
         if let [limit] = self.limits { *limit } else { self.limits[row as usize] }
@@ -40,7 +40,7 @@ pub struct Count<'a, T> {
     pub counts: &'a mut [i64],
 }
 
-impl<T: Real> Task for Count<'_, T> {
+impl<T: SimdFloat> Task for Count<'_, T> {
     fn run<S: Isa>(self, isa: S) {
         let Self { job, most, counts } = self;
         let mut in_order = vec![0; job.order.len()];
@@ -72,7 +72,7 @@ pub struct Search<'a, T> {
     pub lists: Slices<'a, T>,
 }
 
-impl<T: Real> Task for Search<'_, T> {
+impl<T: SimdFloat> Task for Search<'_, T> {
     fn run<S: Isa>(self, isa: S) {
         let Self { job, names, excluded, lists } = self;
         packets(lists, job.order).for_each_init(
@@ -110,7 +110,11 @@ impl<T: Real> Task for Search<'_, T> {
 }
 
 /// Sets the bounds from what the lists hold already, and returns how many neighbors each can take.
-fn prepare<T: Real>(job: &Job<T>, packet: &mut Packet<T>, walker: &mut Walker<T>) -> [u32; LEAF] {
+fn prepare<T: SimdFloat>(
+    job: &Job<T>,
+    packet: &mut Packet<T>,
+    walker: &mut Walker<T>,
+) -> [u32; LEAF] {
     let points = job.tree.labels.len() * LEAF;
     let mut wanted = [0; LEAF];
     walker.bounds.labels = [NONE; LEAF];

@@ -6,12 +6,12 @@ use rayon::prelude::*;
 use super::LEAF;
 use super::build::widen;
 use super::metric::Metric;
-use super::simd::{Isa, Lanes, Real, Row, Task, ones};
+use super::simd::{Isa, Lanes, Row, SimdFloat, Task, ones};
 use crate::local::memory::GRAIN;
 use crate::local::real::vectorized;
 
 /// The sides of the box around the finite rows, or none.
-pub fn around<T: Real>(rows: &[T], columns: usize) -> Vec<[T; 2]> {
+pub fn around<T: SimdFloat>(rows: &[T], columns: usize) -> Vec<[T; 2]> {
     let join = |a: Vec<[T; 2]>, b: Vec<[T; 2]>| a.into_iter().zip(b).map(hull).collect();
     let runs = rows.par_chunks(4 * GRAIN * columns).map(|run| vectorized!(extremes(run, columns)));
     let mut sides = runs.reduce_with(join).unwrap_or_default();
@@ -20,7 +20,7 @@ pub fn around<T: Real>(rows: &[T], columns: usize) -> Vec<[T; 2]> {
 }
 
 #[inline(always)]
-fn extremes<T: Real>(rows: &[T], columns: usize) -> Vec<[T; 2]> {
+fn extremes<T: SimdFloat>(rows: &[T], columns: usize) -> Vec<[T; 2]> {
     // Blocks of whole rows fill vectors whatever the number of columns.
     let empty = [T::infinity(), T::neg_infinity()];
     let (mut lows, mut highs) = (vec![empty[0]; LEAF * columns], vec![empty[1]; LEAF * columns]);
@@ -43,12 +43,12 @@ fn extremes<T: Real>(rows: &[T], columns: usize) -> Vec<[T; 2]> {
     sides
 }
 
-fn hull<T: Real>((a, b): ([T; 2], [T; 2])) -> [T; 2] {
+fn hull<T: SimdFloat>((a, b): ([T; 2], [T; 2])) -> [T; 2] {
     [a[0].min(b[0]), a[1].max(b[1])]
 }
 
 #[inline(always)]
-fn finite<T: Real>(values: &[T]) -> bool {
+fn finite<T: SimdFloat>(values: &[T]) -> bool {
     values.iter().fold(true, |all, x| all & (x.abs() < T::infinity()))
 }
 
@@ -61,7 +61,7 @@ pub enum Question<'a, T> {
 }
 
 /// Lists, for each box, the finite rows for which it is an answer. An empty box never is.
-pub fn survey<T: Real>(
+pub fn survey<T: SimdFloat>(
     metric: Metric<T>,
     rows: &[T],
     (boxes, own): (&[Vec<[T; 2]>], usize),
@@ -81,7 +81,7 @@ struct Survey<'a, T> {
     answers: &'a mut [Vec<usize>],
 }
 
-impl<T: Real> Task for Survey<'_, T> {
+impl<T: SimdFloat> Task for Survey<'_, T> {
     fn run<S: Isa>(mut self, isa: S) {
         let width = self.metric.columns();
         let mut columns = vec![[T::zero(); LEAF]; width];
@@ -106,7 +106,7 @@ impl<T: Real> Task for Survey<'_, T> {
     }
 }
 
-impl<T: Real> Survey<'_, T> {
+impl<T: SimdFloat> Survey<'_, T> {
     #[inline(always)]
     fn reached<S: Isa>(
         &mut self,

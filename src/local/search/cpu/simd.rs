@@ -83,7 +83,7 @@ pub trait Task: Sized {
 }
 
 /// `f32` or `f64`, with its vectors.
-pub trait Real: num_traits::Float + Pod + Send + Sync + Into<f64> {
+pub trait SimdFloat: num_traits::Float + Pod + Send + Sync + Into<f64> {
     type Vector<S: Isa>: Pod;
     type Key: Ord;
 
@@ -106,7 +106,7 @@ pub trait Real: num_traits::Float + Pod + Send + Sync + Into<f64> {
 macro_rules! real {
     ($float:ty, $signed:ty, $key:ty, $vector:ident, $splat:ident, $fused:ident, $at_most:ident, $bits:ident,
      $($name:ident = $op:ident),+) => {
-        impl Real for $float {
+        impl SimdFloat for $float {
             type Vector<S: Isa> = S::$vector;
             type Key = $key;
 
@@ -157,7 +157,7 @@ pub struct Lanes<T, S> {
     pub row: Row<T>,
 }
 
-impl<T: Real, S: Isa> Lanes<T, S> {
+impl<T: SimdFloat, S: Isa> Lanes<T, S> {
     /// The lanes of one vector.
     const WIDTH: usize = size_of::<T::Vector<S>>() / size_of::<T>();
     /// The vectors of one row.
@@ -207,21 +207,21 @@ macro_rules! lanewise {
     )+};
 }
 
-impl<T: Real, S: Isa> Lanes<T, S> {
+impl<T: SimdFloat, S: Isa> Lanes<T, S> {
     lanewise! { pub fn min = least; pub fn max = most; }
 }
 
-impl<T: Real, S: Isa> Add for Lanes<T, S> {
+impl<T: SimdFloat, S: Isa> Add for Lanes<T, S> {
     type Output = Self;
     lanewise! { fn add = plus; }
 }
 
-impl<T: Real, S: Isa> Sub for Lanes<T, S> {
+impl<T: SimdFloat, S: Isa> Sub for Lanes<T, S> {
     type Output = Self;
     lanewise! { fn sub = minus; }
 }
 
-impl<T: Real, S: Isa> Mul for Lanes<T, S> {
+impl<T: SimdFloat, S: Isa> Mul for Lanes<T, S> {
     type Output = Self;
     lanewise! { fn mul = times; }
 }

@@ -2,7 +2,7 @@
 
 use super::filter::Filter;
 use super::metric::Metric;
-use super::simd::{Isa, Lanes, Real, Row, ones};
+use super::simd::{Isa, Lanes, Row, SimdFloat, ones};
 use super::{LEAF, NONE};
 
 /// The arrays of a tree with at least one point.
@@ -67,7 +67,7 @@ pub struct Walker<T> {
     filter: Option<Filter<T>>,
 }
 
-impl<T: Real> Walker<T> {
+impl<T: SimdFloat> Walker<T> {
     pub fn new(metric: Metric<T>) -> Self {
         let zeros = [T::zero(); LEAF];
         Self {

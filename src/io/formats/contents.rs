@@ -1,0 +1,67 @@
+//! What a reader gives.
+
+use std::io::Result;
+use std::ops::Range;
+
+use super::array::Array;
+use crate::fingerprint::fingerprint;
+use crate::io::cell_kind::CellKind;
+
+/// What a file holds.
+#[derive(Default)]
+pub struct Contents {
+    /// One row a point. In a file of tensors, the one that is meant when none is named.
+    pub points: Option<Array>,
+    /// Named values: one row a point or an edge, or the tensors of a file of tensors.
+    pub fields: Vec<(String, Array)>,
+    /// The cells of a mesh, in runs that follow each other.
+    pub cells: Vec<CellRun>,
+    /// The edges of a graph.
+    pub edges: Option<EdgeRows>,
+    /// What had to be assumed or left out.
+    pub notes: Vec<String>,
+}
+
+impl Contents {
+    /// A hash of the names, shapes and dtypes, which decide how ranks communicate.
+    pub fn outline(&self) -> u64 {
+        let describe = |array: &Array| (array.shape.clone(), array.dtype);
+        let fields = self.fields.iter().map(|(name, array)| (name, describe(array)));
+        let outline = (
+            self.points.as_ref().map(describe),
+            fields.collect::<Vec<_>>(),
+            self.cells.iter().map(|run| run.count).collect::<Vec<_>>(),
+            self.edges.as_ref().map(|edges| (describe(&edges.ends), edges.nodes)),
+        );
+        fingerprint(outline)
+    }
+}
+
+/// Takes a cell's kind and its points.
+pub type CellSink<'a> = &'a mut dyn FnMut(CellKind, &[i64]) -> Result<()>;
+
+type ReadCells = dyn Fn(Range<usize>, CellSink) -> Result<()> + Send + Sync;
+
+/// Cells that are stored together.
+pub struct CellRun {
+    pub count: usize,
+    pub read: Box<ReadCells>,
+}
+
+impl CellRun {
+    pub(super) fn new(
+        count: usize,
+        read: impl Fn(Range<usize>, CellSink) -> Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        let read = Box::new(read);
+        Self { count, read }
+    }
+}
+
+/// The edges of a graph.
+pub struct EdgeRows {
+    /// One row an edge: its source, then its destination. Names add a dim of bytes.
+    pub ends: Array,
+    /// How many sources and destinations there are, if the file says.
+    pub nodes: Option<[usize; 2]>,
+}

@@ -1,0 +1,58 @@
+//! How the grids of a convolution meet.
+
+use std::ops::Range;
+
+use candle_core::Tensor;
+
+use crate::local::kernel::movable;
+use crate::sharding::Block;
+
+/// The values of a block, as `[batch, channels, ..]`.
+#[derive(Clone)]
+pub(crate) struct Piece {
+    pub block: Block,
+    pub values: Tensor,
+}
+movable!(Piece { values });
+
+/// How the two grids meet along one dim.
+#[derive(Clone, Copy)]
+pub(crate) struct Window {
+    pub kernel: usize,
+    pub stride: usize,
+    pub dilation: usize,
+    pub padding: usize,
+}
+
+impl Window {
+    /// The fine row that a tap of a coarse row lands on.
+    pub fn fine(&self, coarse: usize, tap: usize) -> i64 {
+        (coarse * self.stride + tap * self.dilation) as i64 - self.padding as i64
+    }
+
+    /// The first coarse row whose tap lands on a fine row or after it.
+    pub fn coarse(&self, fine: usize, tap: usize) -> usize {
+        (fine + self.padding).saturating_sub(tap * self.dilation).div_ceil(self.stride)
+    }
+
+    /// Those of some coarse rows whose tap lands in `fine`.
+    pub(super) fn landing(
+        &self,
+        tap: usize,
+        coarse: &Range<usize>,
+        fine: &Range<usize>,
+    ) -> Range<usize> {
+        let first = |fine| self.coarse(fine, tap).clamp(coarse.start, coarse.end);
+        first(fine.start)..first(fine.end)
+    }
+}
+
+/// A convolution whose weight is `[coarse channels, fine channels / groups, taps..]`.
+pub(crate) struct Conv {
+    pub windows: Vec<Window>,
+    pub groups: usize,
+}
+
+pub(super) fn volume(block: &Block) -> usize {
+    block.iter().map(Range::len).product()
+}

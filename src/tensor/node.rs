@@ -1,0 +1,102 @@
+//! The nodes of the tape, whose values `V` are tensors that themselves point at nodes.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use parking_lot::Mutex;
+
+use super::spec::Spec;
+use crate::error::Result;
+
+/// From the gradient of each output, and which inputs need one, to the gradient of each input.
+/// `None` is zero. A rule holds only detached tensors.
+pub(crate) type Rule<V> = Box<dyn FnOnce(Vec<Option<V>>, &[bool]) -> Result<Vec<Option<V>>> + Send>;
+
+/// One op on the tape, or a leaf.
+pub(crate) struct Node<V> {
+    /// Grows with creation, so that its reverse is an order in which to run backward.
+    pub id: u64,
+    pub op: &'static str,
+    pub outputs: Vec<Spec>,
+    pub state: Mutex<State<V>>,
+    /// For a parameter's value: the ids from which it is no longer the current one.
+    pub(super) retired: AtomicU64,
+}
+
+pub(crate) enum State<V> {
+    /// A tensor whose gradient is wanted, with the id under which that is filed.
+    Leaf(u64),
+    Recorded {
+        inputs: Vec<Option<Edge<V>>>,
+        step: Step<V>,
+    },
+    /// Backward has run it, and freed what it held.
+    Spent,
+}
+
+/// How backward gets past a node.
+pub(crate) enum Step<V> {
+    Rule(Rule<V>),
+    /// Computes the outputs again, on the tape, from inputs with these edges.
+    Replay(Replay<V>),
+}
+
+type Replay<V> = Box<dyn FnOnce(Vec<Option<Edge<V>>>) -> Result<Vec<V>> + Send>;
+
+impl<V> Node<V> {
+    pub fn leaf_id(&self) -> Option<u64> {
+        match *self.state.lock() {
+            State::Leaf(id) => Some(id),
+            _ => None,
+        }
+    }
+
+    pub fn retire(&self) {
+        self.retired.store(next_id(), Ordering::Relaxed);
+    }
+
+    /// Whether it had been retired when the node with this id was made.
+    pub fn is_stale_for(&self, id: u64) -> bool {
+        self.retired.load(Ordering::Relaxed) < id
+    }
+
+    /// Takes what the node holds. A leaf stays one.
+    pub fn spend(&self) -> State<V> {
+        match &mut *self.state.lock() {
+            State::Leaf(id) => State::Leaf(*id),
+            state => std::mem::replace(state, State::Spent),
+        }
+    }
+}
+
+/// One output of a node.
+#[derive(Clone)]
+pub(crate) struct Edge<V> {
+    pub node: Arc<Node<V>>,
+    pub output: usize,
+}
+
+/// A number that is larger than all given before.
+pub(crate) fn next_id() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(0);
+    NEXT.fetch_add(1, Ordering::Relaxed)
+}
+
+impl<V> Drop for Node<V> {
+    /// Unlinks the nodes behind this one in a loop, as a long chain would overflow the stack.
+    fn drop(&mut self) {
+        fn unlink<V>(node: &mut Node<V>, orphans: &mut Vec<Edge<V>>) {
+            if let State::Recorded { inputs, .. } = node.state.get_mut() {
+                orphans.extend(inputs.drain(..).flatten());
+            }
+        }
+
+        let mut orphans = Vec::new();
+        unlink(self, &mut orphans);
+        while let Some(edge) = orphans.pop() {
+            if let Some(mut node) = Arc::into_inner(edge.node) {
+                unlink(&mut node, &mut orphans);
+            }
+        }
+    }
+}
