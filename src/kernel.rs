@@ -16,6 +16,9 @@ use crate::local::host;
 
 const PRELUDE: &str = include_str!("../kernels/user/prelude.cuh");
 
+/// What the compiler's messages call the code that calls the function.
+const CALL: &str = "the launch";
+
 /// Borrows the elements of a contiguous CPU tensor.
 pub fn view<T: WithDType>(tensor: &Tensor) -> Result<impl Deref<Target = [T]>> {
     host::view(tensor)
@@ -25,7 +28,8 @@ pub fn view<T: WithDType>(tensor: &Tensor) -> Result<impl Deref<Target = [T]>> {
 ///
 /// NVRTC compiles it at its first launch with each list of [`Argument`] types, which must be exactly
 /// those of its parameters. It may be a template, whose types then follow from the arguments. Its
-/// source has `Span`, `thread_index()` and Rust's names of integers.
+/// source has `Span`, `thread_index()` and Rust's names of integers. An index out of a span's range fails
+/// an `assert`, after which CUDA lets the process use that GPU no more.
 ///
 /// ```
 /// use shardtensor::candle::Tensor;
@@ -35,7 +39,7 @@ pub fn view<T: WithDType>(tensor: &Tensor) -> Result<impl Deref<Target = [T]>> {
 ///     template <class T> __device__ void scale(Span<const T> x, Span<T> y, double factor) {
 ///         y[thread_index()] = x[thread_index()] * factor;
 ///     }";
-/// // SAFETY: it touches memory only through the spans' `[]`.
+/// // SAFETY: it uses only the spans' `[]`, and each thread writes an element of its own.
 /// const SCALE: CudaKernel = unsafe { CudaKernel::new(SOURCE, "scale") };
 ///
 /// fn double(x: &Tensor) -> shardtensor::Result<Tensor> {
@@ -55,7 +59,8 @@ impl CudaKernel {
     ///
     /// # Safety
     /// With any arguments of its types, and on any number of threads, the function reads only within its
-    /// spans, and writes only within those that are not `const`. A span's `[]` checks that.
+    /// spans, and writes only within those that are not `const`. A span's `[]` checks that. Its
+    /// threads do not race, also if one [`Output`] is passed twice.
     pub const unsafe fn new(source: &'static str, name: &'static str) -> Self {
         Self { source, name }
     }
@@ -70,6 +75,9 @@ impl CudaKernel {
     ) -> Result<()> {
         let failure =
             |reason: String| Error::other(format!("the CUDA kernel {}: {reason}", self.name));
+        if self.source.contains("__global__") {
+            return Err(failure("write a `__device__` function, and no `__global__` one".into()));
+        }
         let gpu = Gpu::of(device).ok_or_else(|| failure("the device is no GPU".into()))?;
         let parameters = arguments.iter().enumerate().map(|(index, argument)| {
             argument.on(device).map_err(|error| failure(format!("argument {index}: {error}")))
@@ -82,7 +90,13 @@ impl CudaKernel {
         // SAFETY: the entry's struct is made from the arguments' types, and `new` has the promise
         // for the function. Only an `Output` is not `const`, and nobody else has its tensor.
         unsafe { gpu.launch_source(&source, &entry, Grid::threads(threads), &[&threads, &words]) }
-            .map_err(|error| failure(format!("with ({}): {error}", types.join(", "))))
+            .map_err(|error| match error.to_string() {
+                log if log.starts_with(&format!("NVRTC: {CALL}")) => failure(format!(
+                    "it must be a function whose parameters are exactly ({})\n{log}",
+                    types.join(", ")
+                )),
+                error => failure(error),
+            })
     }
 
     /// The source with a `__global__` function that unpacks a struct of 8-byte words. The cast makes
@@ -92,12 +106,13 @@ impl CudaKernel {
         let headers = [("__half", "cuda_fp16.h"), ("__nv_bfloat16", "cuda_bf16.h")];
         let headers = headers.iter().filter(|(name, _)| list.contains(name));
         let headers: String = headers.map(|(_, header)| format!("#include <{header}>\n")).collect();
+        let prelude = PRELUDE.replace("KERNEL_NAME", name);
         let fields =
             types.iter().enumerate().map(|(at, name)| format!("alignas(8) {name} a{at}; "));
         let fields: String = fields.collect();
         let values = Vec::from_iter((0..types.len()).map(|at| format!("words.a{at}"))).join(", ");
         format!(
-            "{headers}{PRELUDE}\n#line 1 \"{name}\"\n{source}\n#line 1 \"its arguments\"\n\
+            "{headers}#line 1 \"Span\"\n{prelude}\n#line 1 \"{name}\"\n{source}\n#line 1 \"{CALL}\"\n\
              struct {entry}_words {{ i64 threads; {fields}}};\n\
              extern \"C\" __global__ void {entry}({entry}_words words) {{\n\
              if (thread_index() < words.threads) static_cast<void (*)({list})>({name})({values});\n}}\n"

@@ -99,6 +99,7 @@ template <class A, class B> std::common_type_t<A, B> min(A a, B b) { return b < 
 template <class A, class B> std::common_type_t<A, B> max(A a, B b) { return b > a ? b : a; }
 inline double normcdf(double x) { return erfc(-x * M_SQRT1_2) / 2; }
 inline float normcdff(float x) { return normcdf(x); }
+inline double rsqrt(double x) { return 1 / sqrt(x); }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 template <class Half> Half hsqrt(Half x) { return sqrtf(x); }
 template <class Half> Half hcos(Half x) { return cosf(x); }

@@ -12,7 +12,7 @@ template <class T> struct Span {
     i64 len;
 
     __device__ T& operator[](i64 at) const {
-        assert(0 <= at && at < len);
+        assert("KERNEL_NAME indexes a span within its length" && 0 <= at && at < len);
         return data[at];
     }
 };

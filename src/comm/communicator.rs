@@ -108,6 +108,10 @@ impl Communicator {
         self.endpoint.device.get().unwrap_or(&Device::Cpu)
     }
 
+    pub(crate) fn is_of_processes(&self) -> bool {
+        self.endpoint.transport.name() == "mpi"
+    }
+
     pub(crate) fn transport(&self) -> &'static str {
         if self.is_asynchronous() { "nccl" } else { self.endpoint.transport.name() }
     }
@@ -138,9 +142,9 @@ impl Communicator {
     /// The last collective of a run, which all ranks must leave with the same `refusal` or none.
     /// Once it is through, every transfer of every rank has arrived.
     pub(crate) fn finish(&self, end: &'static str, refusal: Option<&Error>) -> Result<()> {
-        // A rank may work on alone for any time. Only after this has every offer been taken.
+        // A rank may work on alone for any time. Only after this have all transfers been started.
         self.endpoint.call(end, |context| {
-            context.is_patient = true;
+            context.is_patient = refusal.is_none();
             let call =
                 refusal.map_or(end.into(), |error| format!("{end}, with the error \"{error}\""));
             self.agree_on(context, &call, None).map(drop)

@@ -32,7 +32,7 @@ impl Probe {
         &self.0[0]
     }
 
-    /// Adds the wait of the rank that got the probe, which has sent `sent` messages to its sender.
+    /// Adds the wait of the rank that got the probe, which has `sent` so many messages to its sender.
     /// Gives nothing if one of them is still on its way, as it may end the sender's wait, or
     /// if the sender waits for a lock that this rank no longer `holds`.
     pub fn extend(

@@ -9,7 +9,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::backend::{Backend, Transfers};
 use super::context::{Context, State};
-use super::health::Health;
+use super::health::{Health, tell};
 use super::settings::Settings;
 use super::traffic::Traffic;
 use super::transport::{Transport, pause};
@@ -35,7 +35,9 @@ impl Endpoint {
 
     /// Begins a run of the job, on the calling thread.
     pub fn begin_run(&self) -> Result<()> {
-        self.transport.begin_run().inspect_err(|_| self.end())?;
+        self.transport.begin_run()?;
+        // A watchdog may have found it between runs, when it could tell nobody.
+        self.health.failure().inspect(|failure| tell(&*self.transport, failure));
         self.claim();
         Ok(())
     }

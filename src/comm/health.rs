@@ -49,10 +49,7 @@ impl Health {
             _ => error.to_string(),
         };
         let failure = Failure { rank: transport.rank(), reason, timed_out };
-        for to in (0..transport.size()).filter(|&to| to != failure.rank) {
-            // A rank that cannot be told finds out by its timeout.
-            let _ = transport.send(to, Message::Poison(failure.clone()), vec![]);
-        }
+        tell(transport, &failure);
         self.fail(failure);
     }
 
@@ -61,5 +58,12 @@ impl Health {
         if self.failure().is_some_and(|failure| failure.timed_out) {
             self.journal.lock().print_once(rank);
         }
+    }
+}
+
+pub(super) fn tell(transport: &dyn Transport, failure: &Failure) {
+    for to in (0..transport.size()).filter(|&to| to != transport.rank()) {
+        // A rank that cannot be told finds out by its timeout.
+        let _ = transport.send(to, Message::Poison(failure.clone()), vec![]);
     }
 }

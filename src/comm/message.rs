@@ -16,7 +16,7 @@ pub(crate) enum Message {
     Agreed(Vec<Vec<u8>>),
     /// Tensors come with this message.
     Tensors(Channel),
-    /// In place of those: the sender has a tensor on its GPU.
+    /// In place of a tensor: the sender has a tensor on its GPU.
     Offer(Channel, Offer),
     /// Asks for an offered tensor.
     Request(Request),

@@ -4,13 +4,13 @@
 //! that would then succeed, with garbage. Transfers are aborted when every rank's program has
 //! ended. If one is stuck in the driver and cannot end, the process does, if it may.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Once};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use super::backend::{Backend, timed_out};
-use super::deadline::watch;
+use super::deadline::{report_waiting, watch};
 use super::endpoint::Endpoint;
 use super::monitor::exit_for;
 use crate::error::Result;
@@ -56,7 +56,7 @@ impl Drop for Watchdog {
 
 fn run(endpoint: &Endpoint, dismissed: &AtomicBool) {
     let backend = endpoint.backend().expect("only a backend has a watchdog");
-    let (timeout, mut failed_at) = (endpoint.settings.timeout, None);
+    let (timeout, mut failed_at, reported) = (endpoint.settings.timeout, None, Once::new());
     while !dismissed.load(Ordering::Relaxed) {
         // A peer that fails says why, and its word is better than that of a broken connection.
         endpoint.if_idle(|context| context.progress());
@@ -70,11 +70,13 @@ fn run(endpoint: &Endpoint, dismissed: &AtomicBool) {
             Ok(_) => {}
         }
         if let Err(failure) = endpoint.health.check()
-            && endpoint.settings.may.exit
             && failed_at.get_or_insert_with(Instant::now).elapsed() > GRACE
             && !matches!(oldest, Ok(None))
         {
-            exit_for(failure);
+            if endpoint.settings.may.exit {
+                exit_for(failure);
+            }
+            reported.call_once(|| report_waiting(failure));
         }
         thread::park_timeout(if backend.has_offers() { SERVING } else { ROUND });
     }

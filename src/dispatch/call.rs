@@ -44,9 +44,11 @@ pub fn call_many<O: Op>(op: O, inputs: &[&ShardTensor]) -> Result<Vec<ShardTenso
     Ok(run(op, inputs)?.tensors.into_vec())
 }
 
-/// Within a handler, hands its call on to the best handler of a lower priority, perhaps with other
-/// inputs. Returning the result as it is keeps what that handler saved for the gradient.
-/// Communicates if that handler does.
+/// Within a handler, hands its call on to the best handler of a lower priority. Communicates if that
+/// handler does.
+///
+/// The gradient sees only the outer call, so other `inputs` should hold the same values, perhaps under
+/// another sharding. Returning the result as it is keeps what that handler saved, and its gradient.
 #[track_caller]
 pub fn call_next<O: Op>(op: &O, inputs: &[&ShardTensor]) -> Result<Outputs> {
     let running = RUNNING.get().filter(|running| running.0 == TypeId::of::<O>());

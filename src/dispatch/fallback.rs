@@ -6,6 +6,7 @@ use super::handler::Outputs;
 use crate::error::{Error, Result, ensure, say};
 use crate::local::device::check_for_candle;
 use crate::tensor::{ShardTensor, Spec};
+use crate::world::Mesh;
 
 type OnWhole<'a> = &'a dyn Fn(&[&Tensor]) -> Result<Vec<Tensor>>;
 
@@ -26,10 +27,7 @@ pub(super) fn on_whole(op: &'static str, inputs: &[&ShardTensor], run: OnWhole) 
     if bytes > 0 {
         let cost =
             format!("no sharded handler accepts {inputs:?}, so every rank needs all {bytes} bytes");
-        ensure!(!mesh.world().settings().strict, op, "{cost}, which strict mode forbids");
-        if mesh.comm()?.rank() == 0 && mesh.world().is_first_warning(op) {
-            say!("warning: {op}: {cost}; gathering them");
-        }
+        announce_gather(op, mesh, &cost)?;
     }
     let replicated = mesh.replicated();
     let whole = inputs
@@ -46,4 +44,13 @@ pub(super) fn on_whole(op: &'static str, inputs: &[&ShardTensor], run: OnWhole) 
         .map(wrap)
         .collect::<Result<Vec<_>>>()?
         .into())
+}
+
+/// Warns once of a gather, or in strict mode refuses it.
+pub(crate) fn announce_gather(op: &'static str, mesh: &Mesh, cost: &str) -> Result<()> {
+    ensure!(!mesh.world().settings().strict, op, "{cost}, which strict mode forbids");
+    if mesh.comm()?.rank() == 0 && mesh.world().is_first_warning(op) {
+        say!("warning: {op}: {cost}; gathering them");
+    }
+    Ok(())
 }

@@ -41,6 +41,7 @@ pub use backward::Backward;
 pub(crate) use call::check_meshes;
 pub use call::{call, call_many, call_next, handler_for};
 pub use checks::{check_count, check_floats, check_numbers};
+pub(crate) use fallback::announce_gather;
 pub use handler::{Handler, Outputs};
 pub use op::{Keep, Op};
 #[doc(hidden)]

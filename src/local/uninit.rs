@@ -7,7 +7,7 @@ use super::host::{with_number, with_vector};
 use super::memory::with_capacity;
 use crate::error::{Error, Result};
 
-/// Capacity for the elements of a CPU tensor, not yet initialized.
+/// Space for the elements of a CPU tensor, not yet initialized.
 pub(crate) struct Uninit {
     /// An empty vector with the capacity for them.
     storage: CpuStorage,
@@ -26,7 +26,7 @@ impl Uninit {
         Ok(Self { storage, shape })
     }
 
-    /// Capacity for a library's copy of `source`. Zen 3 copies several times slower to an address just
+    /// Space for a library's copy of `source`. Zen 3 copies several times slower to an address just
     /// past the source's within a page, which is where malloc puts the next block of the same size.
     pub fn for_copy_of(source: *const [u8], shape: &Shape, dtype: DType) -> Result<Self> {
         let mut first = Self::new(shape, dtype)?;

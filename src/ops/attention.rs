@@ -213,7 +213,7 @@ impl<'a> Plan<'a> {
     }
 }
 
-/// For each turn, the logarithm of the softmax's denominator for the queries that were dealt here.
+/// For each turn, the logarithm of the softmax's denominator for the queries that this rank works on.
 struct LogTotals(Vec<Tensor>);
 
 fn assemble(turns: Vec<Tensor>, spec: &Spec) -> Result<ShardTensor> {

@@ -14,14 +14,15 @@ use crate::tensor::{ShardTensor, Spec};
 
 /// Zeroes elements at random, and scales the others. It is its own gradient.
 #[derive(Clone, Copy, Debug)]
+#[doc(alias = "dropout")]
 #[non_exhaustive]
-pub struct Dropout {
+pub struct DropElements {
     stream: Stream,
     /// The probability of a zero.
     pub p: f64,
 }
 
-impl Op for Dropout {
+impl Op for DropElements {
     const NAME: &str = "dropout";
 
     fn check(&self, inputs: &[&Spec]) -> Result<()> {
@@ -47,13 +48,13 @@ impl Op for Dropout {
     }
 }
 
-fn fused(op: &Dropout, inputs: &[&ShardTensor]) -> Result<Outputs> {
+fn fused(op: &DropElements, inputs: &[&ShardTensor]) -> Result<Outputs> {
     let x = inputs[0].reduced()?;
     let y = dropout(&x.local, x.spec.positions()?, op.stream, op.p)?;
     Ok(ShardTensor::from_share(y, x.spec)?.into())
 }
 
-fn composed(op: &Dropout, inputs: &[&ShardTensor]) -> Result<Outputs> {
+fn composed(op: &DropElements, inputs: &[&ShardTensor]) -> Result<Outputs> {
     let x = inputs[0].reduced()?;
     let ones = full(1f64, x.local.shape(), x.dtype(), x.device())?;
     let mask = dropout(&ones, x.spec.positions()?, op.stream, op.p)?;
@@ -75,6 +76,6 @@ impl ShardTensor {
 
     #[track_caller]
     pub(crate) fn dropout_by(&self, stream: Stream, p: f64) -> Result<Self> {
-        call(Dropout { stream, p }, &[self])
+        call(DropElements { stream, p }, &[self])
     }
 }

@@ -145,14 +145,14 @@ fn by_transposes(op: &Fft, inputs: &[&ShardTensor]) -> Result<Outputs> {
     Ok(ShardTensor::from_share(share, spec)?.into())
 }
 
-/// A single line cannot be even out, so transforming it is a gather, and is announced as one.
-fn can_deal(op: &Fft, specs: &[&Spec]) -> bool {
+/// A single line cannot be divided among ranks, so transforming it is a gather, and is announced as one.
+fn has_lines_to_divide(op: &Fft, specs: &[&Spec]) -> bool {
     let grid = op.grid(specs[0].dims());
     grid.iter().product::<usize>() != grid[op.dim] || specs[0].sharding().axis_of(op.dim).is_none()
 }
 
 register!(
-    Handler::new("transposes", by_transposes).when(can_deal),
+    Handler::new("transposes", by_transposes).when(has_lines_to_divide),
     Handler::whole(|op: &Fft, x| Ok(vec![op.on_lines(x[0], |lines| op.transform.apply(lines))?])),
 );
 

@@ -30,7 +30,7 @@ pub use binary::*;
 pub use compare::{Cmp, WhereCond};
 pub use cross::Cross;
 pub use cumsum::Cumsum;
-pub use dropout::Dropout;
+pub use dropout::DropElements;
 pub use fft::Fft;
 pub use generate::Generate;
 pub use grid::{

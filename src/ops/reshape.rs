@@ -173,10 +173,14 @@ impl ShardTensor {
     #[track_caller]
     pub fn reshape(&self, shape: impl ShapeWithOneHole) -> Result<Self> {
         let unfit = |error| {
-            Error::invalid(
-                Reshape::NAME,
-                format!("cannot reshape {:?}: {}", self.dims(), Error::from(error)),
-            )
+            let why = match Error::from(error) {
+                // candle's own words call the shapes compatible.
+                Error::Candle(candle_core::Error::ShapeMismatch { shape, .. }) => {
+                    format!("{shape:?} has another number of elements")
+                }
+                error => error.to_string(),
+            };
+            Error::invalid(Reshape::NAME, format!("cannot reshape {:?}: {why}", self.dims()))
         };
         // candle multiplies the dims unchecked, and with overflow checks on it then panics.
         let shape = catch_unwind(AssertUnwindSafe(|| shape.into_shape(self.elem_count())));

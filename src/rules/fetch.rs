@@ -13,6 +13,7 @@ use crate::error::Result;
 use crate::local::cast::widen;
 use crate::local::copy::to_device;
 use crate::local::dims::with_len;
+use crate::local::number::accumulator;
 use crate::local::taps::Taps;
 use crate::sharding::Split;
 use crate::tensor::{Route, ShardTensor, Spec};
@@ -164,7 +165,7 @@ pub(super) fn contract(
     spec: &Spec,
 ) -> Result<ShardTensor> {
     let (dims, dtype) = (extended_dims(extensions, spec), spec.dtype());
-    if (wide.dims(), wide.dtype()) != (&dims, dtype) {
+    if wide.dims() != dims || ![dtype, accumulator(dtype)].contains(&wide.dtype()) {
         let reason =
             format!("expected {dtype:?} {dims:?}, but got {:?} {:?}", wide.dtype(), wide.dims());
         return Err(spec.mesh().comm()?.fail(op, reason));

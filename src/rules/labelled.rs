@@ -5,13 +5,15 @@ use std::collections::BTreeMap;
 use candle_core::{DType, Tensor};
 
 use super::equation::{Equation, Name, present};
-use super::inputs::check_inputs;
+use super::inputs::{check_inputs, share_of_kernel};
 use super::plan::{Label, Linearity, Rule};
+use crate::dispatch::announce_gather;
 use crate::error::{Result, ensure};
+use crate::local::cast::widen;
 use crate::local::device::zeros;
 use crate::local::fill::identity;
 use crate::sharding::{Along, Placement, ReduceOp};
-use crate::tensor::{ShardTensor, Spec};
+use crate::tensor::{ShardTensor, Spec, check_size};
 
 /// The rule of ops that work along some dims, or reduce them.
 ///
@@ -19,7 +21,8 @@ use crate::tensor::{ShardTensor, Spec};
 /// have one length. The kernel gets matching pieces of the inputs, and gives that piece of the result.
 /// A letter of the result may be split among ranks unless it is [`whole`](Self::whole), and any other
 /// only under a [`reduction`](Self::reduction). The rule picks the split that moves the fewest bytes.
-/// If nothing may be split, every rank gets the whole inputs.
+/// An input of over 64 KiB that is sharded and has no dim to split is gathered with one warning, which
+/// [strict](crate::Launcher::strict) mode makes an error.
 ///
 /// ```
 /// # use shardtensor::{ReduceOp, Result, ShardTensor, candle::D, rules::Labelled};
@@ -51,7 +54,7 @@ impl<'a> Labelled<'a> {
     }
 
     /// Says how the kernel's results for pieces of the dims that it drops make up the whole result.
-    /// If such a dim is split, the result is `Partial`.
+    /// If such a dim is split, the result is `Partial`, and the kernel of a 16-bit sum gets f32.
     pub fn reduction(self, reduction: ReduceOp) -> Self {
         Self { reduction: Some(reduction), ..self }
     }
@@ -114,11 +117,14 @@ impl<'a> Labelled<'a> {
             linearity: Linearity::None,
             reduction: self.reduction.unwrap_or(ReduceOp::Sum),
         };
-        let moved =
-            inputs.iter().zip(&rule.inputs).map(|(input, labels)| off_whole_dims(input, labels));
+        check_size(self.op, rule.shape.dims(), rule.dtype)?;
+        let moved = inputs
+            .iter()
+            .zip(&rule.inputs)
+            .map(|(input, labels)| off_whole_dims(self.op, input, labels));
         let moved = moved.collect::<Result<Vec<_>>>()?;
         rule.run_in_panels(&Vec::from_iter(&moved), None, &|shares, spec| {
-            on_shares(&rule, &equation, shares, spec, kernel)
+            share_of_kernel(self.op, spec, on_shares(&rule, &equation, shares, spec, kernel))
         })
     }
 
@@ -138,15 +144,27 @@ impl<'a> Labelled<'a> {
 
 /// Moves each split of a dim that must be whole to the longest one that need not, so that no rank
 /// gets the whole tensor.
-fn off_whole_dims(input: &ShardTensor, labels: &[Label]) -> Result<ShardTensor> {
-    let mut sharding = input.sharding().clone();
+fn off_whole_dims(op: &'static str, input: &ShardTensor, labels: &[Label]) -> Result<ShardTensor> {
+    /// Gathering no more bytes than these needs no warning.
+    const SMALL: usize = 64 << 10;
+    let (mut sharding, dims, mesh) = (input.sharding().clone(), input.dims(), input.mesh());
     for (axis, along) in input.sharding().axes().iter().enumerate() {
-        let is_free = |dim: &usize| labels[*dim].is_some() && sharding.axis_of(*dim).is_none();
-        if along.sharded().is_some_and(|(dim, _)| labels[dim].is_none())
-            && let Some(dim) =
-                (0..labels.len()).filter(is_free).max_by_key(|&dim| input.dims()[dim])
-        {
-            sharding = sharding.with(axis, Along::bare(Placement::Shard(dim)));
+        if along.sharded().is_none_or(|(dim, _)| labels[dim].is_some()) {
+            continue;
+        }
+        let is_free = |&dim: &usize| {
+            labels[dim].is_some() && dims[dim] > 1 && sharding.axis_of(dim).is_none()
+        };
+        match (0..dims.len()).filter(is_free).max_by_key(|&dim| dims[dim]) {
+            Some(dim) => sharding = sharding.with(axis, Along::bare(Placement::Shard(dim))),
+            None if mesh.shape()[axis] > 1 && input.spec.bytes() > SMALL => {
+                announce_gather(
+                    op,
+                    mesh,
+                    &format!("the kernel needs a sharded dim of {input} whole"),
+                )?;
+            }
+            None => {}
         }
     }
     input.redistribute(sharding)
@@ -176,8 +194,10 @@ fn on_shares(
     let lens = BTreeMap::from_iter(equation.lens.keys().zip(lens));
     let expand = |(share, term): (&Tensor, &Vec<Name>)| {
         let batch = term.iter().position(|name| matches!(name, Name::Batch(_))).unwrap_or(0);
-        let share =
-            (share.rank()..term.len()).try_fold(share.clone(), |x, _| x.unsqueeze(batch))?;
+        let share = (share.rank()..term.len()).try_fold(
+            if dtype == result.dtype() { share.clone() } else { widen(share)? },
+            |x, _| x.unsqueeze(batch),
+        )?;
         Ok(share.broadcast_as(Vec::from_iter(term.iter().map(|name| lens[name])))?)
     };
     kernel(&shares.iter().zip(&equation.terms).map(expand).collect::<Result<Vec<_>>>()?)

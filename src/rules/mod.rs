@@ -10,7 +10,7 @@
 //!
 //! A rule communicates what its inputs' shardings need. It runs off the tape, and so within a
 //! handler or a gradient. A kernel gets tensors of any strides on the rank's device, and is not
-//! called for an empty result.
+//! called for an empty result. It may leave a 16-bit result in f32. Its errors fail the job, and refusals belong in `Op::check`.
 
 pub(crate) mod boundary;
 mod cost;

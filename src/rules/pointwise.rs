@@ -2,7 +2,7 @@
 
 use candle_core::{DType, Tensor};
 
-use super::inputs::{broadcast_shape, check_inputs};
+use super::inputs::{broadcast_shape, check_inputs, share_of_kernel};
 use super::plan::{Linearity, Rule};
 use crate::error::Result;
 use crate::local::cast::widen;
@@ -40,7 +40,7 @@ fn run<const N: usize>(
     check_inputs(op, &inputs)?;
     let kernel = |shares: [&Tensor; N], result: &Spec| match shares[0].elem_count() {
         0 => zeros(result.local_shape(), result.local_dtype(), shares[0].device()),
-        _ => kernel(shares),
+        _ => share_of_kernel(op, result, kernel(shares)),
     };
     // Operands that are laid out alike are the usual case, and need no plan.
     let spec = inputs[0].spec();

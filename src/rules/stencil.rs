@@ -6,7 +6,7 @@ use candle_core::{Shape, Tensor};
 
 use super::boundary::{Boundary, LIMIT};
 use super::fetch::{Extension, contract, extend, extended_dims, follow, hull};
-use super::inputs::check_inputs;
+use super::inputs::{check_inputs, of_kernel, share_of_kernel};
 use crate::dispatch::{check_meshes, check_numbers};
 use crate::error::{Result, ensure};
 use crate::local::device::zeros;
@@ -105,13 +105,13 @@ impl Stencil {
             shape if shape.elem_count() == 0 => zeros(shape, inputs[0].dtype(), inputs[0].device()),
             _ => kernel(std::array::from_fn(|index| &wide[index])),
         };
-        ShardTensor::from_share(share?, plan.result)
+        ShardTensor::from_share(share_of_kernel(self.op, &plan.result, share)?, plan.result)
     }
 
     /// The gradient of an input with this spec, from `grad`, which is that of the result.
     ///
     /// `kernel` gets this rank's rows of `grad`, and the wide form of each input in `kept`. It gives
-    /// the gradient of the wide input, whose rows are then added into those that they came from.
+    /// the gradient of the wide input, perhaps in f32, whose rows are then added into those that they came from.
     pub fn backward<const N: usize>(
         &self,
         input: &Spec,
@@ -122,11 +122,12 @@ impl Stencil {
         let (op, plan) = (self.op, self.plan(input)?);
         let share = self.aligned(grad, &plan.result)?;
         let wide = self.extend(&plan, &kept)?;
+        let dims = extended_dims(&plan.extensions, &plan.input);
         let of_wide = match share.elem_count() {
-            0 => zeros(extended_dims(&plan.extensions, &plan.input), input.dtype(), share.device()),
+            0 => zeros(&dims[..], input.dtype(), share.device()),
             _ => kernel(&share, std::array::from_fn(|index| &wide[index])),
         };
-        contract(op, &plan.extensions, &of_wide?, &plan.input)
+        contract(op, &plan.extensions, &of_kernel(op, input, &dims, of_wide)?, &plan.input)
     }
 
     fn plan(&self, input: &Spec) -> Result<Plan> {

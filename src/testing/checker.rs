@@ -9,6 +9,7 @@ use super::slopes::{check_alike, check_slopes, elements, epsilon, largest};
 use crate::error::{Error, Result};
 use crate::fingerprint::fingerprint;
 use crate::local::cast::cast;
+use crate::local::device::DeviceKind;
 use crate::local::generate::sample;
 use crate::sharding::{Placement, Sharding};
 use crate::tensor::ShardTensor;
@@ -19,7 +20,7 @@ use crate::world::{Launcher, Mesh, World};
 ///
 /// Its values, and its gradients in every float input, must match those on one rank. The gradients
 /// must also match finite differences there. Those are taken in f64 if the function accepts its inputs
-/// so, and else more coarsely in their own dtype.
+/// so, and else more coarsely in their own dtype. On GPUs they must also match the CPU's, if it runs there.
 #[derive(Clone, Debug)]
 #[must_use = "nothing happens until `check`"]
 pub struct Checker {
@@ -123,13 +124,20 @@ impl Checker {
     }
 
     fn check_function(&self, inputs: &[Tensor], f: Function) -> Result<Report> {
-        let (expected, ops) = self.alone(|mesh| {
+        let (expected, ops, is_on_cpu) = self.alone(|mesh| {
             let (outcome, profile) = profile(|| self.run(&place(inputs, mesh, false)?, f));
             let dispatched =
                 profile.rows().iter().filter(|row| !matches!(row.handler, None | Some("gradient")));
-            Ok((outcome?, dispatched.map(|row| row.op).collect::<BTreeSet<_>>()))
+            Ok((
+                outcome?,
+                dispatched.map(|row| row.op).collect::<BTreeSet<_>>(),
+                mesh.world().device().is_cpu(),
+            ))
         })?;
         let noise = self.noise(inputs, &expected, f)?;
+        if !is_on_cpu {
+            self.check_devices(inputs, (&expected, &noise), f)?;
+        }
         self.check_slopes(inputs, (&expected, &noise), f)?;
         let counts = match self.launcher.mpi_launcher()? {
             Some(_) => vec![None],
@@ -150,6 +158,34 @@ impl Checker {
         Ok(launcher.run(|world| job(&world.mesh()))?.swap_remove(0))
     }
 
+    /// Compares one GPU with the CPU, unless the function does not run there.
+    fn check_devices(
+        &self,
+        inputs: &[Tensor],
+        (got, noise): (&Outcome, &[f64]),
+        f: Function,
+    ) -> Result<()> {
+        let on_cpu = self.clone().launcher(self.launcher.clone().device(DeviceKind::Cpu));
+        let Ok(expected) = on_cpu.alone(|mesh| self.run(&place(inputs, mesh, false)?, f)) else {
+            return Ok(());
+        };
+        self.compare_all(got, &expected, noise).map_err(|error| {
+            Error::data(
+                "check",
+                format!("the GPU differs from the CPU, which stands for one rank here: {error}"),
+            )
+        })
+    }
+
+    fn compare_all(&self, got: &Outcome, expected: &Outcome, noise: &[f64]) -> Result<()> {
+        let gradients = (0..).map(|input| format!("the gradient of input {input}"));
+        let names = ["the value".into()].into_iter().chain(gradients);
+        let mut pairs = names.zip(got.tensors().zip(expected.tensors())).zip(noise);
+        pairs.try_for_each(|((what, (got, expected)), &noise)| {
+            self.compare(&what, got, expected, noise)
+        })
+    }
+
     fn check_layout(
         &self,
         inputs: &[Tensor],
@@ -165,16 +201,8 @@ impl Checker {
             let mesh = layouts.mesh(world)?;
             inputs.iter().map(|input| layouts.place(input, &mesh)).collect::<Result<_>>()?
         };
-        let compare = || {
-            let got = self.run(&placed, f)?;
-            let gradients = (0..inputs.len()).map(|input| format!("the gradient of input {input}"));
-            let names = ["the value".into()].into_iter().chain(gradients);
-            let mut pairs = names.zip(got.tensors().zip(expected.tensors())).zip(noise);
-            pairs.try_for_each(|((what, (got, expected)), &noise)| {
-                self.compare(&what, got, expected, noise)
-            })
-        };
-        compare()
+        self.run(&placed, f)
+            .and_then(|got| self.compare_all(&got, expected, noise))
             .map_err(|error| Error::data("check", format!("{error}\n  with inputs {placed:#?}")))
     }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::rank::{Options, Rank, Refusal, Run, no_thread};
+use super::rank::{Options, Program, Rank, Refusal, Run, no_thread};
 use super::view::World;
 use crate::comm::{Transport, report_fatal, report_waiting};
 use crate::error::{Result, ensure};
@@ -46,7 +46,8 @@ impl Job {
     /// Runs `program` on every rank, and gives one result for each rank of this process.
     ///
     /// If all ranks return the same [`Invalid`](crate::Error::Invalid) or [`File`](crate::Error::File)
-    /// error, and [checks](crate::Launcher::checks) are on, the job goes on. Any other error or a
+    /// error, and [checks](crate::Launcher::checks) are on, the job goes on, unless that run has made
+    /// point-to-point sends. Any other error or a
     /// panic ends it, as for [`Launcher::run`](crate::Launcher::run).
     pub fn run<T: Send>(&mut self, program: impl Fn(&World) -> Result<T> + Sync) -> Result<Vec<T>> {
         self.collect(false, &|_, world| program(world))
@@ -81,7 +82,7 @@ impl Job {
 
     /// Ends the job. It is an error if a tensor was sent and never received.
     pub fn finish(mut self) -> Result<()> {
-        self.execute(true, &|_, _| Ok(()))
+        self.execute(true, None)
     }
 
     pub(super) fn collect<T: Send>(
@@ -90,9 +91,12 @@ impl Job {
         program: &(dyn Fn(usize, &World) -> Result<T> + Sync),
     ) -> Result<Vec<T>> {
         let results = Mutex::new(Vec::from_iter(self.ranks.iter().map(|_| None)));
-        self.execute(is_last, &|place, world| {
-            program(place, world).map(|result| results.lock()[place] = Some(result))
-        })?;
+        self.execute(
+            is_last,
+            Some(&|place, world| {
+                program(place, world).map(|result| results.lock()[place] = Some(result))
+            }),
+        )?;
         Ok(results.into_inner().into_iter().flatten().collect())
     }
 
@@ -102,15 +106,11 @@ impl Job {
         Ok(())
     }
 
-    fn execute(
-        &mut self,
-        is_last: bool,
-        program: &(dyn Fn(usize, &World) -> Result<()> + Sync),
-    ) -> Result<()> {
+    pub(super) fn execute(&mut self, is_last: bool, program: Option<Program>) -> Result<()> {
         self.check_running()?;
         let run = Run { options: &self.options, program, is_last };
         let result = match &mut self.ranks[..] {
-            [rank] => rank.run(0, run),
+            [rank] if rank.is_process() => rank.run(0, run),
             ranks => on_threads(ranks, run),
         };
         if is_last || result.is_err() {
@@ -170,7 +170,7 @@ impl Drop for Job {
     fn drop(&mut self) {
         // The other processes do not expect a panicking one to finish, and learn of it when it exits.
         if self.is_running() && !thread::panicking() {
-            let _ = self.execute(true, &|_, _| Ok(()));
+            let _ = self.execute(true, None);
         }
         self.release();
     }

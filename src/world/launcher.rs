@@ -81,8 +81,8 @@ impl Launcher {
 
     /// Runs a rank in each process of MPI, whatever started them (`SHARDTENSOR_TRANSPORT=mpi`).
     ///
-    /// An MPI that the program has started, with `MPI_THREAD_SERIALIZED` or more, is adopted, also
-    /// without this. The program then finalizes it, after its last job.
+    /// An MPI that the program has started, with `MPI_THREAD_SERIALIZED` or more, is adopted: under a
+    /// recognized launcher, also without this. The program then finalizes it, after its last job.
     pub fn mpi(mut self) -> Self {
         self.transport = Some("mpi");
         self
@@ -149,7 +149,8 @@ impl Launcher {
     }
 
     /// Whether a thread that lasts as long as the process watches the job (on). Without it, calls that
-    /// are stuck within MPI or CUDA have no timeout, and a stalled rank does not say where it is.
+    /// are stuck within MPI or CUDA have no timeout, a stalled rank does not say where it is, and one that
+    /// works on alone at the end of a run must finish within the timeout.
     pub fn monitor(mut self, monitors: bool) -> Self {
         self.may.monitor = monitors;
         self
@@ -167,7 +168,7 @@ impl Launcher {
     /// Starts a job that runs any number of programs in the same worlds. Communicates.
     pub fn start(&self) -> Result<Job> {
         let mut job = self.connect()?;
-        job.run(|_| Ok(()))?;
+        job.execute(false, None)?;
         Ok(job)
     }
 

@@ -36,7 +36,7 @@ impl Observers {
         };
         let mine = self.timeline.as_ref().filter(|_| world.rank() == 0).map(create).transpose()?;
         let Some((zero, path)) =
-            world.all_gather_object(Communicator::START, &mine)?.swap_remove(0)
+            world.all_gather_object("the start of a run", &mine)?.swap_remove(0)
         else {
             return Ok(None);
         };

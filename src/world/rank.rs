@@ -7,7 +7,7 @@ use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use super::observe::Observers;
 use super::view::World;
-use crate::comm::{Communicator, Endpoint, Locality, Monitor, Settings, Transport, Watchdog};
+use crate::comm::{Communicator, Endpoint, Kind, Locality, Monitor, Settings, Transport, Watchdog};
 use crate::error::{Error, Result};
 
 /// As much as a main thread has, where people are used to running their programs.
@@ -20,12 +20,15 @@ pub(super) struct Options {
     pub observers: Observers,
 }
 
+/// It also gets the rank's place among those of this process.
+pub(super) type Program<'a> = &'a (dyn Fn(usize, &World) -> Result<()> + Sync);
+
 /// One run of a job.
 #[derive(Clone, Copy)]
 pub(super) struct Run<'a> {
     pub options: &'a Options,
-    /// It also gets the rank's place among those of this process.
-    pub program: &'a (dyn Fn(usize, &World) -> Result<()> + Sync),
+    /// None at the start and the end of a lasting job.
+    pub program: Option<Program<'a>>,
     pub is_last: bool,
 }
 
@@ -47,9 +50,16 @@ impl Rank {
         Self { comm, started: None, watchdog: None }
     }
 
+    pub fn is_process(&self) -> bool {
+        self.comm.is_of_processes()
+    }
+
     pub fn run(&mut self, place: usize, run: Run) -> Result<Refusal> {
         let comm = self.comm.clone();
-        comm.endpoint().begin_run()?;
+        match comm.endpoint().begin_run() {
+            Err(error) if error.is_shared() => return Ok(Some(error)),
+            begun => begun?,
+        }
         let _monitor = Monitor::of(&comm);
         let result = catching(|| self.in_pool(place, run))
             .inspect_err(|error| comm.endpoint().poison(error));
@@ -68,9 +78,14 @@ impl Rank {
         let ((world, pool), comm) = (self.started.as_ref().expect("it has started"), &self.comm);
         pool.install(|| {
             comm.endpoint().claim();
-            let result = options.observers.watch(comm, || catching(|| program(place, world)));
-            // Only headers would show a rank that has gone on to its next collective.
-            let may_go_on = !is_last && options.settings.checks;
+            let sends = || comm.traffic().calls_of(Kind::Send);
+            let before = sends();
+            let result = program.map_or(Ok(()), |program| {
+                options.observers.watch(comm, || catching(|| program(place, world)))
+            });
+            // Only headers would show a rank that has gone on to its next collective. And a tensor
+            // that was sent in vain would be taken for the next run's.
+            let may_go_on = !is_last && options.settings.checks && sends() == before;
             let refusal = match result {
                 Err(error) if !(may_go_on && error.is_shared()) => return Err(error),
                 result => result.err(),

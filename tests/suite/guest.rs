@@ -78,6 +78,8 @@ fn a_host_outlives_a_failed_job_with_its_signals_and_malloc_untouched() {
     const STUCK: Duration = Duration::from_secs(7);
 
     let logs = as_host(true, || {
+        // SAFETY: takes no pointer. A shell's background jobs ignore Ctrl-C.
+        unsafe { libc::signal(libc::SIGINT, libc::SIG_DFL) };
         for signal in [libc::SIGTERM, libc::SIGABRT] {
             // SAFETY: the handler does nothing.
             unsafe {
@@ -173,6 +175,7 @@ fn a_job_adopts_the_mpi_of_its_host_and_leaves_it_running() {
 fn a_process_may_exit_between_the_runs_of_a_job() {
     as_host(false, || {
         let mut job = Launcher::new().embedded().start()?;
+        let _windows = job.run(|world| world.comm().publish(0, &[]))?;
         if job.run(|world| Ok(world.rank()))? == [1] {
             std::mem::forget(job);
         } else {
@@ -180,4 +183,28 @@ fn a_process_may_exit_between_the_runs_of_a_job() {
         }
         Ok(())
     });
+}
+
+#[test]
+fn a_run_that_another_process_never_begins_times_out() {
+    const IS_HOST: &str = "SHARDTENSOR_TEST_LATE";
+    if std::env::var_os(IS_HOST).is_some() {
+        let timeout = Duration::from_secs(5);
+        let mut job = Launcher::new().embedded().timeout(timeout).start().unwrap();
+        if job.run(|world| Ok(world.rank())).unwrap() == [1] {
+            job::stall().unwrap();
+        }
+        println!("{:?}\n{:?}", job.run(total), Launcher::new().run(total));
+        std::process::exit(1);
+    }
+    for mpi in mpi::installed().iter().take(1) {
+        let mut command = mpi.command(2, std::env::current_exe().unwrap());
+        let output =
+            command.args(["a_run_that_another", "--nocapture"]).env(IS_HOST, "1").output().unwrap();
+        let stdout = String::from_utf8_lossy(&output.stdout);
+        assert!(
+            stdout.contains("timed out after 5 s") && stdout.contains("in an earlier job"),
+            "{output:?}"
+        );
+    }
 }

@@ -86,6 +86,22 @@ fn any_other_error_ends_the_job_on_all_ranks() -> Result<()> {
 }
 
 #[test]
+fn a_tensor_that_a_refused_run_has_sent_never_reaches_the_next() -> Result<()> {
+    let mut job = launcher(2).start()?;
+    let refused = job.run(|world| {
+        world.comm().send(
+            &Tensor::new(1f32, world.device())?,
+            (world.rank() + 1) % world.size(),
+            1,
+        )?;
+        counting(world)?.narrow(0, 4, 2)
+    });
+    assert_fails(refused, &["narrow"]);
+    assert!(!job.is_running());
+    Ok(())
+}
+
+#[test]
 fn jobs_take_turns() -> Result<()> {
     let mut jobs = [launcher(2).start()?, launcher(2).start()?];
     let x = jobs[0].run(counting)?;
@@ -94,6 +110,12 @@ fn jobs_take_turns() -> Result<()> {
     assert_eq!((jobs[0].run_each(&x, total)?[0], jobs[1].run_each(&y, total)?[0]), (10., 7.));
     assert_fails(jobs[0].run_each(&y, total), &["only within `Job::run`"]);
     if mpi::size().is_some() {
+        let [first, second] = &mut jobs;
+        first.run_each([second], |_, second| {
+            assert_fails(second.run(|_| Ok(())), &["another job of this process is running"]);
+            Ok(())
+        })?;
+        assert_eq!(jobs[1].run_each(&y, total)?, [7.]);
         let other = usize::from(x[0].mesh().world().rank() == 0);
         assert_fails(jobs[other].run(|_| Ok(())), &["a different job"]);
     }

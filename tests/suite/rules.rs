@@ -306,6 +306,45 @@ fn a_kernel_whose_result_does_not_fit_fails_the_job() {
             }
         })
     };
-    assert_fails(run(false), &["got f64 [4]", "is [2]"]);
-    assert_fails(run(true), &["expected F64 [4], but got F64 [2]"]);
+    assert_fails(
+        run(false),
+        &["test_custom: the kernel gave f64 [4], but on this rank must give f64 [2]"],
+    );
+    assert_fails(run(true), &["the kernel gave f64 [2]", "must give f64 [4]"]);
+}
+
+#[test]
+fn the_terms_of_a_narrow_sum_are_not_rounded() {
+    on_threads(2, |world| {
+        let whole =
+            Tensor::new(&[6e4f32, 6e4, -6e4, -6e4], world.device())?.to_dtype(DType::F16)?;
+        let x = ShardTensor::from_full(&whole, &world.mesh(), &[Shard(0)])?;
+        let sum =
+            Labelled::new(OP, "i->").reduction(ReduceOp::Sum).run([&x], |[x]| Ok(x.sum(0)?))?;
+        assert_eq!(values(&sum.full_tensor()?), [0.]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_kernels_refusal_fails_the_ranks_that_skipped_it() {
+    let failed = launcher(2).run(|world| {
+        let x = ShardTensor::from_full(&counting(0, &[1]), &world.mesh(), &[Shard(0)])?;
+        let refuse = |_: [&Tensor; 1]| Err(shardtensor::Error::invalid(OP, "not today"));
+        let _ignored = pointwise(OP, [&x], DType::F64, Linearity::None, refuse);
+        Ok(())
+    });
+    assert_fails(failed, &["test_custom: not today"]);
+}
+
+#[test]
+fn strict_mode_refuses_to_gather_a_large_whole_dim() {
+    let run = |len| {
+        launcher(2).strict(true).run(|world| {
+            let x = ShardTensor::from_full(&counting(0, &[1, len]), &world.mesh(), &[Shard(1)])?;
+            Labelled::new(OP, "ij->ij").whole("j").run([&x], |[x]| Ok(x.clone()))
+        })
+    };
+    run(3).unwrap();
+    assert_fails(run(10_000), &["needs a sharded dim", "strict mode"]);
 }

@@ -50,7 +50,7 @@ shardtensor::register!(Handler::<Laplacian>::new("stencil", |op, inputs| {
     Ok(op.stencil(inputs[0].spec()).forward([inputs[0]], |[wide]| kernel(wide))?.into())
 }));
 
-// SAFETY: it touches memory only through the spans' `[]`.
+// SAFETY: it uses only the spans' `[]`, and each thread writes an element of its own.
 const CUDA: CudaKernel = unsafe { CudaKernel::new(include_str!("laplacian.cu"), "laplacian") };
 
 /// The Laplacian of all but the outermost rows and columns.

@@ -17,7 +17,7 @@ const _: () = assert!(cfg!(target_endian = "little") && size_of::<usize>() == 8)
 #[repr(transparent)]
 pub(super) struct Handle(pub usize);
 
-/// Capacity for any library's `MPI_Status`.
+/// Space for any library's `MPI_Status`.
 #[derive(Default)]
 #[repr(C, align(8))]
 pub(super) struct Status([c_int; 16]);

@@ -27,7 +27,7 @@ pub(super) struct Job {
     /// Between runs MPI is the host's, or another job's.
     pub is_running: bool,
     /// An error that the progress thread met, for the rank's own thread to report.
-    fault: Option<Error>,
+    pub fault: Option<Error>,
 }
 
 impl SharedJob {

@@ -4,18 +4,21 @@ use std::ffi::c_int;
 use std::ptr::null_mut;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicI32, Ordering};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
 use super::abi::{Api, Handle, Status, fault};
+use super::job::SharedJob;
 use super::launcher::MpiLauncher;
+use super::requests::Requests;
 use crate::comm::communicator::Communicator;
 use crate::comm::deadline::watch;
 use crate::comm::settings::Settings;
 use crate::comm::signals::Actions;
+use crate::comm::stopwatch::Stopwatch;
 use crate::comm::transport::pause;
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 pub(super) struct Process {
     pub api: Api,
@@ -27,6 +30,8 @@ pub(super) struct Process {
     ours: bool,
     phase: Mutex<Phase>,
     next_job: AtomicI32,
+    /// In the order of their making. Those that never end are the same in every process.
+    jobs: Mutex<Vec<SharedJob>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -112,18 +117,23 @@ impl Process {
             ours: running == 0,
             phase: Mutex::new(Phase::Idle),
             next_job: (NEW_JOB + 1).into(),
+            jobs: Mutex::default(),
         })
     }
 
-    /// Begins a job and its first run with every other process. Gives its number, and a communicator
-    /// of its own.
-    pub fn begin_job(&self, settings: Settings) -> Result<(c_int, Handle)> {
+    /// Begins a job and its first run with every other process. Gives its number, and the job on a
+    /// communicator of its own.
+    pub fn begin_job(&'static self, settings: Settings) -> Result<(c_int, SharedJob)> {
         self.begin_run(NEW_JOB, settings)?;
         let mut comm = Handle::default();
         // SAFETY: the communicator is valid, and the phase keeps other threads out.
         let duplicate = || unsafe { self.api.MPI_Comm_dup(self.world, &mut comm) };
         watch(Communicator::START, settings, duplicate)?;
-        Ok((self.next_job.fetch_add(1, Ordering::Relaxed), comm))
+        let (job, mut jobs) =
+            (SharedJob::new(Requests::new(&self.api, comm, self.size)), self.jobs.lock());
+        jobs.retain(|job| job.0.lock().is_some());
+        jobs.push(job.clone());
+        Ok((self.next_job.fetch_add(1, Ordering::Relaxed), job))
     }
 
     /// Takes MPI for a run of the job with this number, which every other process must run too.
@@ -131,6 +141,12 @@ impl Process {
         let mut phase = self.phase.lock();
         match *phase {
             Phase::Idle => self.api.check_not_finalized()?,
+            Phase::Running if job != NEW_JOB => {
+                return Err(Error::invalid(
+                    "run",
+                    "another job of this process is running under MPI",
+                ));
+            }
             Phase::Running => {
                 return Err(fault(
                     "a job is already running in this process; `.threads()` launches another beside it",
@@ -139,7 +155,11 @@ impl Process {
             Phase::Deserted => return Err(fault(DESERTED)),
             Phase::Broken => return Err(fault("it has failed in an earlier job of this process")),
         }
-        match watch(Communicator::START, settings, || self.least_and_greatest(job))? {
+        // A monitor that may exit ends the launcher's other processes too.
+        let limit = (!(settings.may.monitor && settings.may.exit)).then_some(settings.timeout);
+        let meet = || self.least_and_greatest(job, limit);
+        let met = if limit.is_some() { meet() } else { watch(Communicator::START, settings, meet) };
+        match met.inspect_err(|_| *phase = Phase::Broken)? {
             [EXIT, _] => {
                 *phase = Phase::Deserted;
                 Err(fault(DESERTED))
@@ -164,7 +184,7 @@ impl Process {
 
     /// Of what the processes do next. Running and exiting are one collective, so that neither waits
     /// for the other forever.
-    fn least_and_greatest(&self, mine: c_int) -> Result<[c_int; 2]> {
+    fn least_and_greatest(&self, mine: c_int, limit: Option<Duration>) -> Result<[c_int; 2]> {
         // On the heap and leaked on failure, as MPI may then still write to it.
         let ints = Box::into_raw(Box::new([mine, -mine, 0, 0])).cast::<c_int>();
         let (handles, mut request) = (&self.api.handles, Handle::default());
@@ -179,8 +199,15 @@ impl Process {
                 self.world,
                 &mut request,
             )?;
-            let start = Instant::now();
+            let (start, mut waited) = (Instant::now(), Stopwatch::start());
             while !self.api.is_done(&mut request)? {
+                if let Some(seconds) =
+                    limit.filter(|&limit| waited.elapsed() > limit).map(|limit| limit.as_secs_f64())
+                {
+                    return Err(fault(format!(
+                        "timed out after {seconds} s, waiting for the other processes to begin a run (SHARDTENSOR_TIMEOUT sets the limit)"
+                    )));
+                }
                 pause(start);
             }
             let [.., least, negated] = *Box::from_raw(ints.cast::<[c_int; 4]>());
@@ -194,13 +221,20 @@ extern "C" fn at_exit() {
     let Some(process) = Process::started().filter(is_ours) else { return };
     // Exiting in the middle of a run without finalizing makes the launcher end the others.
     let ready = match process.phase.try_lock().as_deref() {
-        Some(Phase::Idle) => process.least_and_greatest(EXIT).is_ok(),
+        Some(Phase::Idle) => process.least_and_greatest(EXIT, None).is_ok(),
         Some(Phase::Deserted) => true,
         Some(Phase::Running | Phase::Broken) | None => false,
     };
     if ready {
-        // SAFETY: no job is running. Nothing can be done about an error here.
-        let _ = unsafe { process.api.MPI_Finalize() };
+        // SAFETY: no job is running, so those that are left are drained, and every process does
+        // this. Nothing can be done about an error here.
+        unsafe {
+            // MPICH aborts if it is finalized with a window left.
+            for mut job in process.jobs.lock().iter().filter_map(|job| job.0.lock().take()) {
+                let _ = job.free(&process.api);
+            }
+            let _ = process.api.MPI_Finalize();
+        }
     }
 }
 

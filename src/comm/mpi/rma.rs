@@ -124,7 +124,7 @@ impl Rma {
     /// Begins to get runs of a buffer that hold at most [`CHUNK`] bytes together.
     ///
     /// # Safety
-    /// This thread alone is in MPI, and `to` has left for the runs until the request is done.
+    /// This thread alone is in MPI, and `to` has space for the runs until the request is done.
     unsafe fn get(
         &self,
         window: Handle,
@@ -169,7 +169,7 @@ impl Memory for Rma {
         self.complete(owners, |window, requests| {
             for reading in readings {
                 for runs in batches(&reading.runs, CHUNK) {
-                    // SAFETY: `output` has left for all the runs, and outlives the requests.
+                    // SAFETY: `output` has space for all the runs, and outlives the requests.
                     unsafe {
                         requests.push(self.get(window, reading.buffer, &runs, to)?);
                         to = to.add(runs.iter().map(Range::len).sum());

@@ -11,7 +11,6 @@ use super::job::{Job, SharedJob};
 use super::launcher::MpiLauncher;
 use super::native::Native;
 use super::process::Process;
-use super::requests::Requests;
 use super::rma::Rma;
 use crate::comm::deadline::{report_waiting, watch};
 use crate::comm::message::{Envelope, Failure, Message};
@@ -43,8 +42,7 @@ impl MpiLauncher {
     /// Begins a job with the other processes, and its first run.
     pub fn connect(&self, settings: Settings) -> Result<Box<dyn Transport>> {
         let process = Process::get(self, settings)?;
-        let (number, comm) = process.begin_job(settings)?;
-        let job = SharedJob::new(Requests::new(&process.api, comm, process.size));
+        let (number, job) = process.begin_job(settings)?;
         let shared = job.clone();
         let progress =
             thread::Builder::new().name("mpi progress".into()).spawn(move || shared.progress())?;
@@ -97,9 +95,9 @@ impl Mpi {
 }
 
 impl Drop for Mpi {
-    /// A job that was not ended leaves its handles to `MPI_Finalize`, but not its thread.
+    /// A job that was not ended keeps its handles until the process exits, but not its thread.
     fn drop(&mut self) {
-        self.job.0.lock().take_if(|job| !job.is_running);
+        self.job.0.lock().iter_mut().for_each(|job| job.fault = Some(fault("the job has ended")));
     }
 }
 
@@ -163,10 +161,9 @@ impl Transport for Mpi {
 
     fn begin_run(&self) -> Result<()> {
         let mut guard = self.job.0.lock();
-        if let Some(mut job) = guard.take_if(|job| !job.is_running) {
+        if let Some(job) = guard.as_mut().filter(|job| !job.is_running) {
             self.process.begin_run(self.number, self.settings)?;
             job.is_running = true;
-            *guard = Some(job);
             self.progress.unpark();
         }
         Ok(())

@@ -59,22 +59,29 @@ pub fn open(source: Source) -> Result<Contents> {
     Ok(Contents { points: Some(array), ..Contents::default() })
 }
 
-/// The header is a Python literal.
+/// The header is a Python literal. This respells what writers other than today's NumPy put in it.
 fn parse(header: &str) -> Result<Value> {
-    // The parser's time doubles with each level, and a field's shape is on the fourth.
+    let damaged = || fault("the header is damaged, or longer than 1 MiB");
     let (mut code, mut depth) = (String::new(), 0);
-    for (c, is_code) in
-        python::characters(header.trim_matches(|c: char| c.is_whitespace() || c == '\0'))
-    {
-        depth +=
-            if is_code { i32::from("([{".contains(c)) - i32::from(")]}".contains(c)) } else { 0 };
-        if depth > 4 {
-            return Err(unsupported());
+    for (c, is_code) in python::characters(header).skip_while(|(c, _)| *c != '{') {
+        match c {
+            // In `\N{…}` a quote does not end the string.
+            '{' if code.ends_with("\\N") => return Err(damaged()),
+            _ if !is_code => code.push(c),
+            // Python 2 wrote `3L` and `u'x'`.
+            'L' | 'u' if !code.ends_with("Tr") => {}
+            ')' if code.ends_with(|c: char| c.is_ascii_digit()) => code.push_str(",)"),
+            _ => code.extend((!c.is_whitespace()).then_some(c)),
         }
-        // Python 2 wrote `3L`.
-        code.extend((!is_code || c != 'L').then_some(c));
+        depth += i32::from(is_code) * (i32::from("([{".contains(c)) - i32::from(")]}".contains(c)));
+        match depth {
+            ..=0 => break,
+            // The parser's time doubles with each level, and a field's shape is on the fourth.
+            5.. => return Err(unsupported()),
+            _ => {}
+        }
     }
-    code.parse().map_err(|_| fault("the header is damaged, or longer than 1 MiB"))
+    code.parse().map_err(|_| damaged())
 }
 
 fn dims(shape: &Value) -> Option<Vec<usize>> {

@@ -325,10 +325,10 @@ fn samples(trial: &mut Trial, first: i64) -> Result<Vec<Lists>> {
     const LEN: usize = 19;
     let mut all = Vec::new();
     for (dtype, every) in REALS.into_iter().flat_map(|dtype| [(dtype, true), (dtype, false)]) {
-        let rooms =
+        let capacities =
             trial.draw(&[LEN], DType::I64, |x| if every { 40. } else { 70. * x * x * x })?;
-        let lens = Binary::Minimum.apply(&rooms, &trial.ids(LEN, 60)?)?;
-        let capacity = if every { Capacity::Every(40) } else { Capacity::for_lens(&rooms)? };
+        let lens = Binary::Minimum.apply(&capacities, &trial.ids(LEN, 60)?)?;
+        let capacity = if every { Capacity::Every(40) } else { Capacity::for_lens(&capacities)? };
         let entries = capacity.entries(LEN);
         let steps = trial.draw(&[entries], dtype, |uniform| (2. * uniform).floor() / 1024.)?;
         let (lens, squared) = (cast(&lens, DType::U32)?, cumsum(&steps, 0, false)?);

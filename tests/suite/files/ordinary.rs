@@ -226,7 +226,10 @@ fn a_numpy_header_is_any_python_literal() {
         (seen.fields["it's 1L (("].values[0], seen.fields["\u{b5}\t'\""].values[0]),
         (3., 4.)
     );
-    assert_refused("a.npy", file(&[b'('; 60_000]), "not supported");
+    assert_refused("a.npy", file(&[b'{'; 60_000]), "not supported");
+    assert_refused("a.npy", file(&[&b"{'\\N{'}':"[..], &[b'('; 60_000]].concat()), "damaged");
+    let by_hand = file(b"{'descr': u'|u1',\r\n 'fortran_order': False, 'shape': (4)}\0 old");
+    assert_eq!(read_bytes("a.npy", by_hand).unwrap().values(), [1., 2., 3., 4.]);
     assert_refused("a.npy", file(b"{'descr': '|u1', 'shape': (4,)"), "header is damaged");
 }
 

@@ -2,7 +2,8 @@
 
 use shardtensor::candle::{DType, Device, Tensor};
 use shardtensor::kernel::{Argument, CudaKernel, Output};
-use shardtensor::{DeviceKind, Result};
+use shardtensor::testing::{Checker, sample};
+use shardtensor::{DeviceKind, Launcher, Result, ShardTensor};
 
 use crate::common::{assert_fails, counting, launcher, values};
 
@@ -13,7 +14,7 @@ const SOURCE: &str = "
         y[thread_index()] = negate ? -total : total;
     }";
 
-// SAFETY: it touches memory only through the spans' `[]`.
+// SAFETY: it uses only the spans' `[]`, and each thread writes an element of its own.
 const MIX: CudaKernel = unsafe { CudaKernel::new(SOURCE, "mix") };
 
 fn mix(x: &Tensor, device: &Device, b: &dyn Argument) -> Result<Vec<f64>> {
@@ -39,14 +40,28 @@ fn every_kind_of_argument_arrives_and_a_wrong_one_is_refused() -> Result<()> {
         let x = whole.to_device(device)?;
         assert_fails(
             mix(&x, device, &0.5f64),
-            &["kernel mix", "bool, i32, double, u32", "its arguments", "error"],
+            &[
+                "kernel mix",
+                "bool, i32, double, u32",
+                "must be a function whose parameters are exactly",
+            ],
         );
         assert_fails(mix(&whole, device, &0.5f32), &["argument 0", "another device"]);
         assert_fails(mix(&whole, &Device::Cpu, &0.5f32), &["no GPU"]);
         // SAFETY: it does not compile.
         let broken = unsafe { CudaKernel::new("\n__device__ void f() { oops; }", "f") };
         assert_fails(broken.launch(device, 1, &[]), &["f(2)", "oops"]);
+        // SAFETY: it is refused.
+        let global = unsafe { CudaKernel::new("__global__ void f() {}", "f") };
+        assert_fails(global.launch(device, 1, &[]), &["`__device__`"]);
         Ok(())
     })?;
     Ok(())
+}
+
+#[test]
+fn the_checker_compares_a_gpu_with_the_cpu() {
+    let checker = Checker::new().launcher(Launcher::new().threads().device(DeviceKind::Cuda));
+    let unlike = |x: &[ShardTensor]| &x[0] * if x[0].device().is_cuda() { 3. } else { 2. };
+    assert_fails(checker.check(&[sample(&[5], 1)], unlike), &["the GPU differs from the CPU"]);
 }

@@ -127,6 +127,7 @@ fn bad_calls_get_an_error_that_says_why() {
         assert_fails(x.narrow(0, 0, 0)?.max(0), &["max", "no elements"]);
         assert_fails(x.narrow(0, 2, usize::MAX), &["narrow", "dim 0 of [4, 3]"]);
         assert_fails(x.reshape((5, ())), &["cannot reshape [4, 3]"]);
+        assert_fails(x.reshape((5, 2)), &["[5, 2] has another number of elements"]);
         assert_fails(x.index_select(&v, 0), &["indices must be integers"]);
         assert_fails(x.to_dtype(DType::I64)?.exp(), &["exp", "needs floats"]);
         assert_fails(ShardTensor::cat(&[&x, &v], 0), &["cat", "input 1"]);

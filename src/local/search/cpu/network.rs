@@ -168,7 +168,7 @@ impl<T: SimdFloat> Group<T> {
     /// Merges the waiting block at `first` into the best, and empties it.
     #[inline(always)]
     fn merge<S: Isa>(&mut self, isa: S, first: usize) {
-        let capacity = self.blocks * BLOCK < self.best.high.len();
+        let can_grow = self.blocks * BLOCK < self.best.high.len();
         for part in 0..GROUP / S::F64_LANES {
             let mut new = self.waiting.load::<S>(first, part);
             sort::<T, S>(isa, &mut new);
@@ -180,18 +180,18 @@ impl<T: SimdFloat> Group<T> {
                 }
                 sort_bitonic::<T, S>(isa, &mut best);
                 self.best.store::<S>(block * BLOCK, part, &best);
-                if capacity || block + 1 < self.blocks {
+                if can_grow || block + 1 < self.blocks {
                     sort_bitonic::<T, S>(isa, &mut new);
                 }
             }
-            if capacity {
+            if can_grow {
                 self.best.store::<S>(self.blocks * BLOCK, part, &new);
             }
             let [high, low] = Keys::encode(T::infinity(), NONE);
             let empty = [[isa.splat_f64s(high), isa.splat_f64s(low)]; BLOCK];
             self.waiting.store::<S>(first, part, &empty);
         }
-        self.blocks += usize::from(capacity);
+        self.blocks += usize::from(can_grow);
     }
 }
 
