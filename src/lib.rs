@@ -27,7 +27,7 @@ pub mod testing;
 pub mod trace;
 mod world;
 
-pub use autograd::{Gradients, local_map, no_grad, recompute};
+pub use autograd::{Gradients, grad, local_map, no_grad, recompute};
 pub use candle_core as candle;
 pub use candle_nn;
 pub use error::{Error, Result};
@@ -59,6 +59,7 @@ pub mod search {
 #[doc = include_str!("../docs/concepts.md")]
 #[doc = include_str!("../docs/embedding.md")]
 #[doc = include_str!("../docs/formats.md")]
+#[doc = include_str!("../docs/gradients.md")]
 #[doc = include_str!("../docs/grids.md")]
 #[doc = include_str!("../docs/handlers.md")]
 #[doc = include_str!("../docs/pipelines.md")]

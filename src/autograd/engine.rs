@@ -1,95 +1,124 @@
 //! Walks the tape from the newest node to the oldest, which is the same order on every rank.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::leaves::{Leaves, add};
+use super::leaves::add;
 use crate::comm::Scope;
 use crate::dispatch::Op;
 use crate::error::{Error, Result, ensure};
 use crate::fingerprint::fingerprint;
 use crate::ops::{BroadcastAs, Permute};
-use crate::tensor::tape::{Edge, Node, Recording, State, Step, next_id};
+use crate::tensor::tape::{self, Edge, Node, State, Step, Visit, Watch, next_id};
 use crate::tensor::{ShardTensor, Spec};
 
-struct Frontier {
+/// Which gradients a pass is for, and where they go.
+pub(super) trait Goal {
+    /// The function that runs the pass.
+    const OP: &str;
+    /// Whether the tape stays for other passes.
+    const KEEPS_TAPE: bool;
+
+    /// Whether the gradient of this value is of any use.
+    fn needs(&mut self, edge: &Edge) -> bool;
+
+    /// Takes a term of a leaf's gradient, from the node with the id `now`.
+    fn at_leaf(&mut self, edge: &Edge, gradient: ShardTensor, now: u64) -> Result<()>;
+
+    /// Sees the gradients of a node's outputs, and tells whether to go on to its inputs.
+    fn at_node(&mut self, node: &Node, gradients: &[Option<ShardTensor>]) -> Result<bool>;
+}
+
+struct Frontier<'a, G> {
     /// The nodes that have been given gradients, by id, with one for each output so far.
     nodes: BTreeMap<u64, (Arc<Node>, Vec<Option<ShardTensor>>)>,
-    leaves: Leaves,
+    goal: &'a mut G,
     /// The id of the node that is being passed, or of the one that it replays.
     now: u64,
-    stale: BTreeSet<u64>,
 }
 
-/// The gradient of each leaf behind `root` by its id, summed over the ranks, and the ids of the
-/// parameters of which an op took a value that had been replaced.
-pub(super) fn run(
-    root: &ShardTensor,
-    seed: ShardTensor,
-) -> Result<(BTreeMap<u64, ShardTensor>, BTreeSet<u64>)> {
-    let leaves = Leaves::new(root.mesh().world().comm().is_asynchronous());
-    let mut frontier =
-        Frontier { nodes: BTreeMap::new(), leaves, now: next_id(), stale: BTreeSet::new() };
-    frontier.give("backward", root.edge.as_ref(), Some(seed))?;
+/// Carries `seed`, the gradient of `root`, to the goal. If the tape is on, it records that too.
+pub(super) fn run<G: Goal>(root: &ShardTensor, seed: ShardTensor, goal: &mut G) -> Result<()> {
+    let mut frontier = Frontier { nodes: BTreeMap::new(), goal, now: next_id() };
+    frontier.give(G::OP, root.edge.as_ref(), Some(seed))?;
     while let Some((_, (node, gradients))) = frontier.nodes.pop_last() {
         frontier.now = frontier.now.min(node.id);
-        frontier.leaves.start_if_full()?;
-        let lineage = gradients
-            .iter()
-            .flatten()
-            .fold(0, |lineage, gradient| fingerprint((lineage, gradient.lineage)));
-        let _scope = Scope::of_handler(node.op, Some("gradient"), lineage);
-        let (inputs, step) = match node.spend() {
-            State::Recorded { inputs, step } => (inputs, step),
-            State::Leaf(_) => unreachable!("a leaf takes its gradients as they come"),
-            State::Spent => {
-                let reason = format!(
-                    "an earlier backward has freed the tape at `{}`; add the losses and run it once",
-                    node.op
-                );
-                return Err(Error::invalid("backward", reason));
-            }
-        };
-        match step {
-            Step::Rule(rule) => {
-                let needed: Vec<bool> = inputs.iter().map(Option::is_some).collect();
-                let results = rule(gradients, &needed)?;
-                ensure!(
-                    results.len() == inputs.len(),
-                    node.op,
-                    "gave {} gradients for {} inputs",
-                    results.len(),
-                    inputs.len()
-                );
-                for (index, (edge, result)) in inputs.iter().zip(results).enumerate() {
-                    let result = result
-                        .map(|result| result.with_lineage(fingerprint((lineage, node.op, index))));
-                    frontier.give(node.op, edge.as_ref(), result)?;
-                }
-            }
-            // The new nodes are the newest, so they come next, and lead on to the old ones.
-            Step::Replay(replay) => {
-                let outputs = {
-                    let _taped = Recording::set(true);
-                    replay(inputs)?
-                };
-                for (output, gradient) in outputs.iter().zip(gradients) {
-                    frontier.give(node.op, output.edge.as_ref(), gradient)?;
-                }
-            }
+        if frontier.goal.at_node(&node, &gradients)? {
+            frontier.pass(&node, gradients)?;
         }
     }
-    Ok((frontier.leaves.finish()?, frontier.stale))
+    Ok(())
 }
 
-impl Frontier {
+impl<G: Goal> Frontier<'_, G> {
+    fn pass(&mut self, node: &Arc<Node>, gradients: Vec<Option<ShardTensor>>) -> Result<()> {
+        let lineages = gradients.iter().flatten().map(|gradient| gradient.lineage);
+        let (op, lineage) = (node.op, lineages.fold(0, |all, one| fingerprint((all, one))));
+        let _scope = Scope::of_handler(op, Some("gradient"), lineage);
+        let State::Recorded { inputs, mut rule, is_open } = node.spend() else {
+            let reason = format!(
+                "an earlier backward has freed the tape at `{op}`; add the losses and run it once"
+            );
+            return Err(Error::invalid(G::OP, reason));
+        };
+        let needs = |edge: &Option<Edge>| edge.as_ref().is_some_and(|edge| self.goal.needs(edge));
+        let needed = &Vec::from_iter(inputs.iter().map(needs));
+        let visit = Visit {
+            node,
+            inputs: &inputs,
+            gradients: &gradients,
+            needed,
+            keeps_tape: G::KEEPS_TAPE,
+        };
+        let watch = Watch::set(true);
+        let (step, has_left) = (rule(visit), watch.has_left());
+        match G::KEEPS_TAPE {
+            true => *node.state.lock() = State::Recorded { inputs: inputs.clone(), rule, is_open },
+            false => drop(rule),
+        }
+        let mut results = match step? {
+            Step::Gradients(results) => results,
+            // The new nodes are the newest, so they come next, and lead on to the old ones.
+            Step::Replayed(outputs) => {
+                let mut pairs = outputs.iter().zip(gradients);
+                return pairs
+                    .try_for_each(|(y, gradient)| self.give(op, y.edge.as_ref(), gradient));
+            }
+        };
+        let counts = [results.len(), inputs.len()];
+        ensure!(
+            counts[0] == counts[1],
+            op,
+            "gave {} gradients for {} inputs",
+            counts[0],
+            counts[1]
+        );
+        for result in results.iter_mut().flatten() {
+            if has_left {
+                bar(op, result, &inputs, &gradients);
+            } else if !tape::is_recording() {
+                result.edge = None;
+            }
+        }
+        drop(gradients);
+        for (index, (edge, result)) in inputs.iter().zip(results).enumerate() {
+            let result =
+                result.map(|result| result.with_lineage(fingerprint((lineage, op, index))));
+            self.give(op, edge.as_ref(), result)?;
+        }
+        Ok(())
+    }
+
     fn give(
         &mut self,
         op: &'static str,
         edge: Option<&Edge>,
         gradient: Option<ShardTensor>,
     ) -> Result<()> {
-        let (Some(Edge { node, output }), Some(gradient)) = (edge, gradient) else { return Ok(()) };
+        let edge = edge.filter(|edge| self.goal.needs(edge));
+        let (Some(edge @ Edge { node, output }), Some(gradient)) = (edge, gradient) else {
+            return Ok(());
+        };
         let value = &node.outputs[*output];
         let fits = (gradient.dims(), gradient.dtype()) == (value.dims(), value.dtype())
             && gradient.mesh().ranks() == value.mesh().ranks();
@@ -99,9 +128,8 @@ impl Frontier {
         let is_view = [BroadcastAs::NAME, Permute::NAME].contains(&node.op);
         let stays = is_view && gradient.mesh() == value.mesh();
         let gradient = if stays { gradient } else { conform(op, &gradient, value)? };
-        if let Some(id) = node.leaf_id() {
-            self.stale.extend(node.is_stale_for(self.now).then_some(id));
-            return self.leaves.give(id, gradient);
+        if node.leaf_id().is_some() {
+            return self.goal.at_leaf(edge, gradient, self.now);
         }
         let (_, gradients) = self
             .nodes
@@ -119,5 +147,26 @@ fn conform(op: &'static str, gradient: &ShardTensor, value: &Spec) -> Result<Sha
     } else {
         &value.sharding().reduced()
     };
-    gradient.moved(&value.with_sharding(op, value.sharding().of_gradient(like))?)
+    let target = value.with_sharding(op, value.sharding().of_gradient(like))?;
+    gradient.move_on_tape("redistribute", &target)
+}
+
+/// Makes it an error to differentiate a gradient of which the tape has only a part.
+fn bar(
+    op: &'static str,
+    result: &mut ShardTensor,
+    inputs: &[Option<Edge>],
+    gradients: &[Option<ShardTensor>],
+) {
+    let sources = gradients.iter().flatten().chain([&*result]).map(|source| source.edge.clone());
+    let inputs = sources.chain(inputs.iter().cloned()).collect();
+    let rule = Box::new(move |_: Visit| {
+        let reason = "its gradient leaves the tape, and so cannot be differentiated again; write it in `ShardTensor` ops on the inputs and outputs, or use `dispatch::transposed`";
+        Err(Error::invalid(op, reason))
+    });
+    tape::attach(
+        op,
+        State::Recorded { inputs, rule, is_open: false },
+        std::slice::from_mut(result),
+    );
 }

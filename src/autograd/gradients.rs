@@ -2,11 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::engine;
+use super::engine::{self, Goal};
+use super::leaves::Leaves;
 use crate::error::{Result, ensure};
 use crate::fingerprint::fingerprint;
 use crate::tensor::ShardTensor;
-use crate::tensor::tape::{self, Recording, State};
+use crate::tensor::tape::{self, Edge, Node, Recording, State};
 use crate::trace::Span;
 
 /// The gradients that [`backward`](ShardTensor::backward) found. Each is sharded like its tensor,
@@ -48,8 +49,33 @@ impl From<&ShardTensor> for ShardTensor {
 
 /// Runs `f` without putting its ops on the tape.
 pub fn no_grad<T>(f: impl FnOnce() -> T) -> T {
-    let _untaped = Recording::set(false);
-    f()
+    tape::leave();
+    tape::off(f)
+}
+
+/// The goal of `backward`.
+struct AllLeaves {
+    leaves: Leaves,
+    stale: BTreeSet<u64>,
+}
+
+impl Goal for AllLeaves {
+    const OP: &str = "backward";
+    const KEEPS_TAPE: bool = false;
+
+    fn needs(&mut self, _: &Edge) -> bool {
+        true
+    }
+
+    fn at_leaf(&mut self, edge: &Edge, gradient: ShardTensor, now: u64) -> Result<()> {
+        let id = edge.node.leaf_id().expect("a leaf stays one");
+        self.stale.extend(edge.node.is_stale_for(now).then_some(id));
+        self.leaves.give(id, gradient)
+    }
+
+    fn at_node(&mut self, _: &Node, _: &[Option<ShardTensor>]) -> Result<bool> {
+        self.leaves.start_if_full().map(|()| true)
+    }
 }
 
 impl ShardTensor {
@@ -91,10 +117,13 @@ impl ShardTensor {
             "backward",
             "{self} depends on no tensor that requires a gradient"
         );
+        tape::leave();
         let (_span, _untaped) = (Span::op("backward", None), Recording::set(false));
         let seed = gradient.detach().with_lineage(fingerprint((self.lineage, gradient.lineage)));
-        engine::run(self, seed)
-            .map(|(by_id, stale)| Gradients { by_id, stale })
+        let leaves = Leaves::new(self.mesh().world().comm().is_asynchronous());
+        let mut goal = AllLeaves { leaves, stale: BTreeSet::new() };
+        engine::run(self, seed, &mut goal)
+            .and_then(|()| Ok(Gradients { by_id: goal.leaves.finish()?, stale: goal.stale }))
             .inspect_err(|error| self.mesh().world().fail_unless_shared(error))
     }
 

@@ -11,7 +11,8 @@ use crate::local::device::{check_for_candle, zeros};
 use crate::local::dims::with_len;
 use crate::local::fill::identity;
 use crate::sharding::{Along, Placement, Sharding};
-use crate::tensor::{ShardTensor, Spec, tape};
+use crate::tensor::tape::{self, Step, Visit};
+use crate::tensor::{ShardTensor, Spec};
 
 const OP: &str = "local_map";
 
@@ -22,6 +23,7 @@ const OP: &str = "local_map";
 /// It is yours to see that this equals `f` on the whole tensors, as it does when `f` treats rows
 /// independently. Inputs and weights get their gradients from candle, which gives none or a wrong
 /// one for some ops: a missing one is an error, and [`testing`](crate::testing) finds wrong ones.
+/// Those gradients cannot be differentiated again.
 ///
 /// ```
 /// # use shardtensor::{Launcher, Placement::{Replicate, Shard}, ShardTensor, local_map};
@@ -86,18 +88,15 @@ pub fn local_map(
     if taped {
         let specs: Vec<Spec> = operands.iter().map(|operand| operand.spec.clone()).collect();
         let spec = outputs[0].spec.clone();
-        let rule = move |mut gradients: Vec<Option<ShardTensor>>, needed: &[bool]| {
-            let Some(gradient) = gradients.swap_remove(0) else {
-                return Ok(vec![None; needed.len()]);
+        let rule = move |visit: Visit| {
+            let Some(gradient) = &visit.gradients[0] else {
+                return Ok(Step::Gradients(vec![None; specs.len()]));
             };
-            backward(
-                &result,
-                &spec,
-                &gradient.reduced()?.local,
-                shares.iter().zip(&specs).zip(needed),
-            )
+            tape::leave();
+            let operands = shares.iter().zip(&specs).zip(visit.needed);
+            backward(&result, &spec, &gradient.reduced()?.local, operands).map(Step::Gradients)
         };
-        tape::record(OP, &operands, &mut outputs, Box::new(rule));
+        tape::record(OP, &operands, &mut outputs, rule);
     }
     let [joined] = outputs;
     Ok(joined)

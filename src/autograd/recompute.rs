@@ -2,7 +2,7 @@
 
 use crate::error::{Result, ensure};
 use crate::tensor::ShardTensor;
-use crate::tensor::tape::{self, Edge, Recording, State, Step};
+use crate::tensor::tape::{self, Recording, State, Step, Visit, Watch};
 
 /// Runs `f` off the tape now, and once more on it when backward gets here, so that nothing between
 /// its inputs and its outputs is kept. Communicates as `f` does.
@@ -35,16 +35,14 @@ pub fn recompute<const N: usize, const M: usize>(
     }
     let world = inputs[0].mesh().world().clone();
     let draws = world.draws().clone();
-    let mut outputs = {
-        let _untaped = Recording::set(false);
-        f(inputs)?
-    };
-    let (mut kept, lineages) =
-        (inputs.map(ShardTensor::detach), outputs.each_ref().map(|output| output.lineage));
-    let replay = move |edges: Vec<Option<Edge>>| {
-        kept.iter_mut().zip(edges).for_each(|(input, edge)| input.edge = edge);
-        let later = std::mem::replace(&mut *world.draws(), draws);
-        let outputs = f(kept.each_ref());
+    let mut outputs = tape::off(|| f(inputs))?;
+    let kept = inputs.map(|input| input.with_edge(None));
+    let lineages = outputs.each_ref().map(|output| output.lineage);
+    let replay = move |visit: Visit| {
+        let inputs: [_; N] = std::array::from_fn(|at| kept[at].with_edge(visit.inputs[at].clone()));
+        let _as_in_forward = (Recording::set(true), Watch::set(false));
+        let later = std::mem::replace(&mut *world.draws(), draws.clone());
+        let outputs = f(inputs.each_ref());
         *world.draws() = later;
         let outputs = outputs?;
         let same = outputs.each_ref().map(|output| output.lineage) == lineages;
@@ -53,12 +51,12 @@ pub fn recompute<const N: usize, const M: usize>(
             OP,
             "the function did something else the second time; was a parameter changed before backward, or a tensor made inside from local data?"
         );
-        Ok(outputs.to_vec())
+        Ok(Step::Replayed(outputs.to_vec()))
     };
     let inputs = inputs.iter().map(|input| input.edge.clone()).collect();
     tape::attach(
         OP,
-        State::Recorded { inputs, step: Step::Replay(Box::new(replay)) },
+        State::Recorded { inputs, rule: Box::new(replay), is_open: true },
         &mut outputs,
     );
     Ok(outputs)

@@ -4,9 +4,12 @@ use std::any::Any;
 
 use crate::error::{Error, Result};
 use crate::local::device::zeros;
-use crate::tensor::{ShardTensor, Spec};
+use crate::tensor::{ShardTensor, Spec, tape};
 
 /// One recorded call of an op, with the gradients of its outputs. No method communicates.
+///
+/// Under [`grad`](crate::grad) its tensors are on the tape, so a gradient that is written in
+/// `ShardTensor` ops can be differentiated again.
 pub struct Backward {
     pub(super) op: &'static str,
     pub(super) inputs: Vec<Kept>,
@@ -62,8 +65,17 @@ impl Backward {
     }
 
     /// What the handler [saved](super::Outputs::save), if it is a `T`. An override may have saved nothing.
+    /// It is off the tape, so a gradient that takes it cannot be differentiated again.
     pub fn saved<T: Any>(&self) -> Option<&T> {
-        self.saved.as_ref()?.downcast_ref()
+        let saved = self.saved.as_ref()?.downcast_ref()?;
+        tape::leave();
+        Some(saved)
+    }
+
+    /// Whether the gradient goes on the tape, as under [`grad`](crate::grad). A fused gradient then
+    /// takes a form that is composed of ops.
+    pub fn is_recorded(&self) -> bool {
+        tape::is_recording()
     }
 
     /// Whether anybody wants the gradient of an input.

@@ -36,6 +36,7 @@ mod handler;
 mod op;
 mod record;
 mod registry;
+mod transpose;
 
 pub use backward::Backward;
 pub(crate) use call::check_meshes;
@@ -48,3 +49,4 @@ pub use op::{Keep, Op};
 pub use registry::Registration;
 pub(crate) use registry::is_overridden;
 pub use registry::{HandlerInfo, OpInfo, ops};
+pub use transpose::transposed;

@@ -48,7 +48,7 @@ impl Op for Aggregate {
                 let wins =
                     backward.input(0)?.attains(&graph.gather_destinations(backward.output(0)?)?)?;
                 let wide = accumulator(g.dtype());
-                let ties = graph.aggregate(&wins.to_dtype(wide)?, Aggregation::Sum)?;
+                let ties = graph.aggregate(&wins.to_dtype(wide)?, Aggregation::Sum)?.maximum(1.)?;
                 let each = g.to_dtype(wide)?.div(&ties)?.to_dtype(g.dtype())?;
                 graph.gather_destinations(&each)?.masked(&wins)
             }

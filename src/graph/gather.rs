@@ -2,14 +2,14 @@
 
 use super::aggregate::Aggregation;
 use super::structure::{Graph, On};
-use crate::dispatch::{Backward, Handler, Keep, Op, call};
+use crate::dispatch::{Backward, Handler, Keep, Op, call, transposed};
 use crate::error::{Result, ensure};
 use crate::local::segments::{Ends, Segments, Table, gather_sum};
 use crate::register;
 use crate::tensor::{ShardTensor, Spec};
 
 /// Each edge's source's row.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct GatherSources {
     /// The graph.
@@ -157,9 +157,11 @@ impl Graph {
     }
 
     /// The sum of each source's outgoing edges.
-    fn sum_into_sources(&self, edges: &ShardTensor) -> Result<ShardTensor> {
-        let by_source = self.local().by_source()?;
-        let segments = Segments { offsets: &by_source.offsets, rows: Some(&by_source.edges) };
-        self.sum_by_source(segments, self.rows(edges, On::Edges)?, None, edges.spec())
+    pub(super) fn sum_into_sources(&self, edges: &ShardTensor) -> Result<ShardTensor> {
+        transposed(&GatherSources { graph: self.clone() }, edges, |edges| {
+            let by_source = self.local().by_source()?;
+            let segments = Segments { offsets: &by_source.offsets, rows: Some(&by_source.edges) };
+            self.sum_by_source(segments, self.rows(edges, On::Edges)?, None, edges.spec())
+        })
     }
 }

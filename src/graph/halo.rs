@@ -6,7 +6,7 @@ use std::sync::Arc;
 use candle_core::Tensor;
 
 use super::structure::{Graph, Inner, On, wrap};
-use crate::dispatch::{Backward, Handler, Keep, Op, call};
+use crate::dispatch::{Backward, Handler, Keep, Op, call, transposed};
 use crate::error::Result;
 use crate::fingerprint::fingerprint;
 use crate::local::binary::Binary;
@@ -20,7 +20,7 @@ use crate::sharding::ReduceOp;
 use crate::tensor::{ShardTensor, Spec};
 
 /// Each rank's rows of source features, and then those of its halo.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct WithHalo {
     /// The graph.
@@ -35,8 +35,11 @@ impl Op for WithHalo {
     }
 
     fn gradient(&self, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {
-        let rows = self.graph.without_halo().rows(&backward.grad()?, On::Sources)?;
-        backward.each(|_| self.graph.return_halo(&widen(&rows)?, backward.spec(0)?))
+        let transpose = |g: &ShardTensor| {
+            let rows = self.graph.without_halo().rows(g, On::Sources)?;
+            self.graph.return_halo(&widen(&rows)?, backward.spec(0)?)
+        };
+        backward.each(|_| transposed(self, &backward.grad()?, transpose))
     }
 
     fn keep(&self) -> Keep {

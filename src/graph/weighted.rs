@@ -45,6 +45,9 @@ impl Op for SumSources {
     }
 
     fn gradient(&self, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {
+        if backward.is_recorded() {
+            return self.composed_gradient(backward);
+        }
         let (graph, local) = (&self.graph, self.graph.local());
         let g = graph.rows(&backward.grad()?, On::Destinations)?;
         let weights =
@@ -74,6 +77,26 @@ impl Op for SumSources {
 
     fn keep(&self) -> Keep {
         if self.weighted { Keep::Inputs } else { Keep::Nothing }
+    }
+}
+
+impl SumSources {
+    /// It stores a row for each edge.
+    fn composed_gradient(&self, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {
+        let (graph, g) = (&self.graph, self.graph.gather_destinations(&backward.grad()?)?);
+        if !self.weighted {
+            return backward.each(|_| graph.sum_into_sources(&g));
+        }
+        let weights = backward.input(1)?;
+        let mut dims = weights.dims().to_vec();
+        dims.resize(g.rank(), 1);
+        backward.each(|input| match input {
+            0 => graph.sum_into_sources(&g.broadcast_mul(&weights.reshape(&dims[..])?)?),
+            _ => {
+                let products = g.mul(&graph.gather_sources(backward.input(0)?)?)?;
+                products.sum_to(&dims)?.reshape(weights.shape())
+            }
+        })
     }
 }
 

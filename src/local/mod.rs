@@ -26,6 +26,7 @@ pub(crate) mod memory;
 pub(crate) mod norm;
 pub(crate) mod number;
 pub(crate) mod optimizer;
+pub(crate) mod order;
 pub(crate) mod planes;
 pub(crate) mod positions;
 pub(crate) mod real;

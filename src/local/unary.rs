@@ -17,10 +17,10 @@ use super::real::{Real, vectorized, with_real};
 use crate::error::Result;
 
 /// The tanh form of gelu is `x sigmoid(GELU[0] x + GELU[1] x³)`.
-const GELU: [f64; 2] =
+pub(crate) const GELU: [f64; 2] =
     [2. * FRAC_2_SQRT_PI * FRAC_1_SQRT_2, 0.044715 * 2. * FRAC_2_SQRT_PI * FRAC_1_SQRT_2];
 /// The peak of the normal density.
-const PEAK: f64 = 0.5 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
+pub(crate) const PEAK: f64 = 0.5 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Unary {

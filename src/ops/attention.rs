@@ -15,6 +15,7 @@ use crate::local::attention::{self, Running, Upstream};
 use crate::local::binary::Binary;
 use crate::local::cast::{cast, widen};
 use crate::local::copy::{contiguous, join, reshape};
+use crate::local::number::accumulator;
 use crate::local::reduce::reduce;
 use crate::local::rows::Rows;
 use crate::register;
@@ -285,6 +286,9 @@ impl Op for Attention {
     }
 
     fn gradient(&self, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {
+        if backward.is_recorded() {
+            return self.composed_gradient(backward);
+        }
         let plan = Plan::new(self, [backward.input(0)?, backward.input(1)?, backward.input(2)?])?;
         let (g, y) = (backward.grad()?, backward.output(0)?);
         let gradients = match backward.saved() {
@@ -292,6 +296,42 @@ impl Op for Attention {
             None => plan.backward(&g, y, &plan.forward()?.1)?,
         };
         Ok(gradients.into_iter().map(Some).collect())
+    }
+}
+
+impl Attention {
+    /// It stores the scores of this rank's queries.
+    fn composed_gradient(&self, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {
+        let (of_queries, of_keys) = place(backward.spec(0)?, backward.spec(1)?);
+        let heads = backward.spec(1)?.dims()[1];
+        // As `[batch, heads of keys, heads that share them, tokens, width]`.
+        let grouped = |x: &ShardTensor, sharding: &Sharding| {
+            let (batch, all, tokens, width) = x.dims4()?;
+            let x = x.redistribute(sharding)?.to_dtype(accumulator(x.dtype()))?;
+            x.reshape((batch, heads, all / heads, tokens, width))
+        };
+        let (q, g) =
+            (grouped(backward.input(0)?, &of_queries)?, grouped(&backward.grad()?, &of_queries)?);
+        let (k, v) =
+            (grouped(backward.input(1)?, &of_keys)?, grouped(backward.input(2)?, &of_keys)?);
+        let mut scores = (q.broadcast_matmul(&k.t()?)? * self.scale)?.reduced()?;
+        if self.causal {
+            let [query, key] = [3, 4].map(|dim| scores.spec().positions_along(dim, DType::I64));
+            scores = scores.masked_fill(&key?.broadcast_gt(&query?)?, f64::NEG_INFINITY)?;
+        }
+        let weights = scores.softmax(4)?;
+        let of_weights = g.broadcast_matmul(&v.t()?)?.reduced()?;
+        let mean = of_weights.mul(&weights)?.sum_keepdim(4)?.reduced()?;
+        let of_scores = (of_weights.broadcast_sub(&mean)?.mul(&weights)? * self.scale)?;
+        backward.each(|input| {
+            let gradient = match input {
+                0 => of_scores.broadcast_matmul(&k)?,
+                1 => of_scores.t()?.matmul(&q)?.sum(2)?,
+                _ => weights.t()?.matmul(&g)?.sum(2)?,
+            };
+            let x = backward.spec(input)?;
+            gradient.reshape(x.shape())?.to_dtype(x.dtype())
+        })
     }
 }
 

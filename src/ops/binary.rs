@@ -122,6 +122,11 @@ impl Op for Pow {
                     base.ne(0.)?.broadcast_maximum(&exponent.lt(0.)?)?,
                 ),
             };
+            // At an exponent of 0 the slope is zero, but its own slope is not.
+            let counts = match side == 0 && backward.is_recorded() {
+                true => slope.eq(&slope)?.broadcast_maximum(&counts)?,
+                false => counts,
+            };
             g.mul(&slope)?.masked(&counts)?.sum_to(backward.spec(side)?.dims())
         })
     }

@@ -1,11 +1,14 @@
 //! Tensors whose elements follow from their global position. Each rank makes only its share, and
 //! none of these communicates.
 
+use candle_core::op::CmpOp;
 use candle_core::{DType, Device, Shape, Tensor, WithDType};
 
+use super::compare::Cmp;
 use crate::dispatch::{Handler, Op, Outputs, call};
 use crate::error::{Result, ensure};
 use crate::local::cast::cast;
+use crate::local::dims::with_len;
 use crate::local::generate::{Pattern, Stream};
 use crate::register;
 use crate::sharding::{Along, Sharding};
@@ -106,6 +109,26 @@ impl ShardTensor {
         )
     }
 
+    /// A square matrix with ones on and below its diagonal. Does not communicate.
+    pub fn tril2(
+        n: usize,
+        dtype: DType,
+        mesh: &Mesh,
+        sharding: impl Into<Sharding>,
+    ) -> Result<Self> {
+        Spec::resolve("tril2", (n, n).into(), dtype, mesh, sharding.into())?.triangle(CmpOp::Ge)
+    }
+
+    /// A square matrix with ones on and above its diagonal. Does not communicate.
+    pub fn triu2(
+        n: usize,
+        dtype: DType,
+        mesh: &Mesh,
+        sharding: impl Into<Sharding>,
+    ) -> Result<Self> {
+        Spec::resolve("triu2", (n, n).into(), dtype, mesh, sharding.into())?.triangle(CmpOp::Le)
+    }
+
     /// The numbers from `start` up to `end`, without it. Does not communicate.
     pub fn arange<T: WithDType>(
         start: T,
@@ -165,7 +188,7 @@ impl ShardTensor {
 
     /// [`zeros`](Self::zeros) of this shape, dtype and sharding.
     pub fn zeros_like(&self) -> Result<Self> {
-        self.spec.generate("zeros_like", Pattern::Zeros)
+        self.spec.zeros()
     }
 
     /// [`ones`](Self::ones) of this shape, dtype and sharding.
@@ -182,19 +205,29 @@ impl ShardTensor {
     pub fn randn_like(&self, mean: f64, std: f64) -> Result<Self> {
         self.spec.normal(self.mesh().next_stream(), mean, std)
     }
+}
 
-    /// The index along a dim, in a tensor that broadcasts to this one without communication.
-    pub(crate) fn positions_along(&self, dim: usize, dtype: DType) -> Result<Self> {
-        let dims: Vec<usize> =
-            (0..self.rank()).map(|other| if other == dim { self.dims()[dim] } else { 1 }).collect();
+impl Spec {
+    /// Zeros, with no sum pending.
+    pub(crate) fn zeros(&self) -> Result<ShardTensor> {
+        self.generate("zeros_like", Pattern::Zeros)
+    }
+
+    /// The index along a dim, in a tensor that broadcasts to such a one without communication.
+    pub(crate) fn positions_along(&self, dim: usize, dtype: DType) -> Result<ShardTensor> {
+        let dims = with_len(&vec![1; self.dims().len()], dim, self.dims()[dim]);
         let sharding = self.sharding().map(|along| {
             along.sharded().is_none_or(|(other, _)| other != dim).then_some(Along::REPLICATE)
         });
         make("arange", Pattern::Integers(0, 1), dims.into(), dtype, self.mesh(), sharding)
     }
-}
 
-impl Spec {
+    /// Ones where the row compares so with the column.
+    fn triangle(&self, op: CmpOp) -> Result<ShardTensor> {
+        let [rows, columns] = [0, 1].map(|dim| self.positions_along(dim, DType::I64));
+        call(Cmp { op }, &[&rows?, &columns?])?.to_dtype(self.dtype())?.moved(self)
+    }
+
     fn generate(&self, op: &'static str, pattern: Pattern) -> Result<ShardTensor> {
         make(
             op,

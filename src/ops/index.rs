@@ -47,7 +47,14 @@ macro_rules! routed_ops {
             }
 
             fn gradient(&self, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {
-                backward.each(|_| back($take, $pick, self.dim, backward, Picks::add))
+                backward.each(|_| {
+                    if !backward.is_recorded() {
+                        return back($take, $pick, self.dim, backward, Picks::add);
+                    }
+                    let table = backward.spec(0)?;
+                    let zeros = ShardTensor::zeros(table.shape(), table.dtype(), table.mesh(), table.sharding().reduced())?;
+                    call($Add { dim: self.dim }, &[&zeros, backward.input(1)?, &backward.grad()?])
+                })
             }
 
             fn keep(&self) -> Keep {
@@ -81,7 +88,11 @@ macro_rules! routed_ops {
             }
 
             fn gradient(&self, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {
-                backward.each(|input| if input == 0 { backward.grad() } else { back($add, $pick, self.dim, backward, Picks::take) })
+                backward.each(|input| match input {
+                    0 => backward.grad(),
+                    _ if backward.is_recorded() => call($Take { dim: self.dim }, &[&backward.grad()?, backward.input(1)?]),
+                    _ => back($add, $pick, self.dim, backward, Picks::take),
+                })
             }
 
             fn keep(&self) -> Keep {

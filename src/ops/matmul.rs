@@ -49,7 +49,7 @@ fn value(spec: &Spec) -> Value {
 }
 
 /// What follows a product that has no bias.
-fn plain(result: &Spec) -> Epilogue<'static> {
+pub(super) fn plain(result: &Spec) -> Epilogue<'static> {
     Epilogue { wide: result.local_dtype() != result.dtype(), ..Epilogue::default() }
 }
 
@@ -243,6 +243,18 @@ impl Op for WeightGradient {
             (*inputs[0].dims().last()?, *inputs[1].dims().last()?).into(),
             inputs[0].dtype(),
         )])
+    }
+
+    fn gradient(&self, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {
+        let g = backward.grad()?.reduced()?;
+        backward.each(|side| {
+            let op = Linear { relu: false, value: value(backward.spec(side)?) };
+            call(op, &[backward.input(1 - side)?, &if side == 0 { g.clone() } else { g.t()? }])
+        })
+    }
+
+    fn keep(&self) -> Keep {
+        Keep::Inputs
     }
 }
 

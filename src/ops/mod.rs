@@ -1,19 +1,25 @@
 //! The built-in ops. Programs call them as methods of [`ShardTensor`](crate::ShardTensor); the
 //! types here are for [registering](crate::register) handlers of your own for them.
 
+mod arrange;
+mod assign;
 mod attention;
 mod binary;
 mod compare;
 mod cross;
 mod cumsum;
+mod curvature;
 mod dropout;
+mod einsum;
 mod fft;
 mod generate;
 mod grid;
 mod index;
+pub(crate) mod indexer;
+mod mask;
 mod matmul;
 mod norm;
-mod operand;
+pub(crate) mod operand;
 mod operators;
 pub(crate) mod optimizer;
 mod overrides;
@@ -22,21 +28,29 @@ mod reshape;
 pub(crate) mod search;
 mod slice;
 mod softmax;
+mod sort;
+mod standardize;
 mod unary;
 mod view;
 
+pub use arrange::Flip;
+pub use assign::SliceAssign;
 pub use attention::Attention;
 pub use binary::*;
 pub use compare::{Cmp, WhereCond};
 pub use cross::Cross;
 pub use cumsum::Cumsum;
 pub use dropout::DropElements;
+pub use einsum::Contract;
 pub use fft::Fft;
 pub use generate::Generate;
 pub use grid::{
-    AvgPool, BatchNorm, Conv, GroupNorm, MaxPool, Pad, Roll, UpsampleLinear, UpsampleNearest,
+    AvgPool, BatchNorm, Conv, ConvWeightGradient, GroupNorm, MaxPool, Pad, Roll, UpsampleLinear,
+    UpsampleNearest,
 };
 pub use index::*;
+pub use indexer::Indexer;
+pub use mask::Nonzero;
 pub use matmul::{Linear, Matmul, WeightGradient};
 pub use norm::{LayerNorm, LayerNormAdd, LayerNormBackward};
 pub use operand::Operand;
@@ -45,5 +59,6 @@ pub use reduce::{ArgExtreme, Extreme, Over, Sum};
 pub use reshape::Reshape;
 pub use slice::{Cat, Narrow};
 pub use softmax::{Softmax, SoftmaxBackward};
+pub use sort::Sort;
 pub use unary::*;
 pub use view::{BroadcastAs, Permute};

@@ -4,12 +4,13 @@ use candle_core::{DType, Shape};
 
 use super::binary::Add;
 use super::softmax::{check_rows, has_whole_rows};
+use super::standardize::Standardized;
 use crate::dispatch::{
     Backward, Handler, Keep, Op, Outputs, call, call_many, check_floats, is_overridden,
 };
 use crate::error::{Result, ensure};
 use crate::local::norm::Norm;
-use crate::local::number::accumulator;
+
 use crate::register;
 use crate::rules::like;
 use crate::tensor::{ShardTensor, Spec};
@@ -29,17 +30,9 @@ impl LayerNorm {
         Norm { eps: self.eps, center: self.center }
     }
 
-    /// The normalized rows in the dtype in which they are summed, and each row's scale.
-    fn standardize(&self, x: &ShardTensor) -> Result<(ShardTensor, ShardTensor)> {
-        let x = x.to_dtype(accumulator(x.dtype()))?;
-        let deviations = if self.center { x.centered(&[x.rank() - 1])? } else { x };
-        let scale = (row_mean(&deviations.sqr()?)? + self.eps)?.sqrt()?.recip()?;
-        Ok((deviations.broadcast_mul(&scale)?, scale))
+    fn standardize(&self, x: &ShardTensor) -> Result<Standardized> {
+        Standardized::new(x, vec![x.rank() - 1], self.center, self.eps)
     }
-}
-
-fn row_mean(x: &ShardTensor) -> Result<ShardTensor> {
-    x.mean_keepdim(x.rank() - 1)?.reduced()
 }
 
 fn is_on_rows(x: &Spec) -> bool {
@@ -69,23 +62,18 @@ impl Op for LayerNorm {
     fn gradient(&self, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {
         let (x, weight) = (backward.input(0)?.reduced()?, backward.input(1)?);
         let g = backward.grad()?.redistribute(x.sharding())?;
-        if is_on_rows(x.spec()) {
+        if is_on_rows(x.spec()) && !backward.is_recorded() {
             let gradients =
                 call_many(LayerNormBackward { of: LayerNorm { ..*self } }, &[&g, &x, weight])?;
             return Ok(gradients.into_iter().map(Some).collect());
         }
-        let (normal, scale) = self.standardize(&x)?;
-        let g = g.to_dtype(normal.dtype())?;
+        let standard = self.standardize(&x)?;
+        let g = g.to_dtype(standard.values.dtype())?;
         let gradients = (0..3).map(|input| {
             let gradient = match input {
                 _ if !backward.needs(input) => return Ok(None),
-                0 => {
-                    let g = g.broadcast_mul(&weight.to_dtype(g.dtype())?)?;
-                    let across = g.sub(&normal.broadcast_mul(&row_mean(&g.mul(&normal)?)?)?)?;
-                    if self.center { across.broadcast_sub(&row_mean(&g)?)? } else { across }
-                        .broadcast_mul(&scale)?
-                }
-                1 => g.mul(&normal)?.sum_to(weight.dims())?,
+                0 => standard.gradient(&g.broadcast_mul(&weight.to_dtype(g.dtype())?)?)?,
+                1 => g.mul(&standard.values)?.sum_to(weight.dims())?,
                 _ => g.sum_to(weight.dims())?,
             };
             gradient.to_dtype(x.dtype()).map(Some)
@@ -108,7 +96,7 @@ fn on_rows(op: &LayerNorm, inputs: &[&ShardTensor]) -> Result<Outputs> {
 }
 
 fn by_reductions(op: &LayerNorm, inputs: &[&ShardTensor]) -> Result<Outputs> {
-    let normal = op.standardize(&inputs[0].reduced()?)?.0.to_dtype(inputs[0].dtype())?;
+    let normal = op.standardize(&inputs[0].reduced()?)?.values.to_dtype(inputs[0].dtype())?;
     Ok(normal.broadcast_mul(inputs[1])?.broadcast_add(inputs[2])?.into())
 }
 

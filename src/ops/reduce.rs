@@ -228,7 +228,7 @@ register!(Handler::<ArgExtreme>::new("reduction", |ArgExtreme { of }, inputs| {
     let x = inputs[0].reduced()?;
     let best = call(Extreme { over: of.over.kept(), op: of.op }, &[&x])?.reduced()?;
     let wins = x.attains(&best)?;
-    let ids = x.positions_along(of.over.dims[0], DType::U32)?;
+    let ids = x.spec.positions_along(of.over.dims[0], DType::U32)?;
     let candidates = wins.where_cond(&ids, &u32::MAX.beside(ArgExtreme::NAME, &ids)?)?;
     Ok(call(Extreme { over: of.over.clone(), op: ReduceOp::Min }, &[&candidates])?
         .reduced()?
@@ -308,19 +308,25 @@ impl ShardTensor {
         // There the square of any narrower float neither overflows nor vanishes.
         let wide = if self.dtype().is_float() { DType::F64 } else { self.dtype() };
         let squares = self.to_dtype(wide)?.sqr()?.sum_all()?;
-        // The slope of the root at zero is infinite, and the mask keeps it from the squares.
-        squares.masked(&squares.ne(0.)?)?.sqrt()?.to_dtype(self.dtype())
+        let is_some = squares.ne(0.)?;
+        squares.root_where(&is_some)?.masked(&is_some)?.to_dtype(self.dtype())
+    }
+
+    /// The square root where the mask is set, and 1 elsewhere. Its slope at zero is infinite, and
+    /// would turn a masked gradient into NaN.
+    pub(super) fn root_where(&self, mask: &Self) -> Result<Self> {
+        mask.where_cond(self, &1f64.beside("sqrt", self)?)?.sqrt()
     }
 
     /// Less the mean along dims. Far from zero that is rounded, so what is left of it goes too.
     pub(super) fn centered(&self, dims: &[usize]) -> Result<Self> {
-        let near = self.broadcast_sub(&self.detach().mean_keepdim(dims)?.reduced()?)?;
+        let near = self.broadcast_sub(&self.with_edge(None).mean_keepdim(dims)?.reduced()?)?;
         near.broadcast_sub(&near.mean_keepdim(dims)?.reduced()?)
     }
 
     /// The maximum along dims where it is finite and else 0, off the tape: a safe shift for `exp`.
     fn finite_max(&self, dims: &[usize]) -> Result<Self> {
-        let top = self.detach().max_keepdim(dims)?.reduced()?;
+        let top = self.with_edge(None).max_keepdim(dims)?.reduced()?;
         top.masked(&top.abs()?.lt(f64::INFINITY)?)
     }
 

@@ -3,7 +3,7 @@
 use candle_core::shape::Dim;
 use candle_core::{DType, Shape};
 
-use crate::dispatch::{Backward, Handler, Keep, Op, Outputs, call, check_count};
+use crate::dispatch::{Backward, Handler, Keep, Op, Outputs, call, check_count, transposed};
 use crate::error::{Result, ensure};
 use crate::local::copy::{join, pad};
 use crate::local::dims::with_len;
@@ -14,7 +14,7 @@ use crate::sharding::{ReduceOp, Split, overlap};
 use crate::tensor::{ShardTensor, Spec, refused};
 
 /// A run of rows along a dim.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Narrow {
     /// The dim.
@@ -44,21 +44,28 @@ impl Op for Narrow {
     }
 
     fn gradient(&self, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {
-        let (g, x) = (backward.grad()?, backward.spec(0)?);
-        let mut sharding = x.sharding().of_gradient(g.sharding());
-        if let Some(ranges) = sharding.split_of(self.dim).map(Split::as_ranges) {
-            sharding = sharding.with_split(self.dim, ranges);
-        }
-        let g = g.redistribute(sharding.window(self.dim, self.start..self.start + self.len))?;
-        let spec = x.with_sharding(Self::NAME, sharding)?;
-        let held = spec.span(self.dim);
-        let rows = overlap(&(self.start..self.start + self.len), &held);
-        let share = pad(&g.local, self.dim, [rows.start, held.len() - rows.end])?;
-        Ok(vec![Some(ShardTensor::from_share(share, spec)?)])
+        let x = backward.spec(0)?;
+        backward.each(|_| transposed(self, &backward.grad()?, |g| self.padded(g, x)))
     }
 
     fn keep(&self) -> Keep {
         Keep::Nothing
+    }
+}
+
+impl Narrow {
+    /// The rows in their place, among zeros like `x`.
+    fn padded(&self, rows: &ShardTensor, x: &Spec) -> Result<ShardTensor> {
+        let (dim, run) = (self.dim, self.start..self.start + self.len);
+        let mut sharding = x.sharding().of_gradient(rows.sharding());
+        if let Some(ranges) = sharding.split_of(dim).map(Split::as_ranges) {
+            sharding = sharding.with_split(dim, ranges);
+        }
+        let rows = rows.redistribute(sharding.window(dim, run.clone()))?;
+        let spec = x.with_sharding(Self::NAME, sharding)?;
+        let held = spec.span(dim);
+        let run = overlap(&run, &held);
+        ShardTensor::from_share(pad(&rows.local, dim, [run.start, held.len() - run.end])?, spec)
     }
 }
 

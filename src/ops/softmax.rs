@@ -36,7 +36,7 @@ impl Op for Softmax {
     fn gradient(&self, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {
         let (g, y) = (backward.grad()?.reduced()?, backward.output(0)?);
         backward.each(|_| {
-            if has_whole_rows(y.spec(), self.dim) {
+            if has_whole_rows(y.spec(), self.dim) && !backward.is_recorded() {
                 return call(SoftmaxBackward { log: self.log }, &[&g, y]);
             }
             let dtype = y.dtype();

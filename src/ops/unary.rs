@@ -2,6 +2,7 @@
 
 use candle_core::{DType, Shape};
 
+use super::curvature::curvature;
 use super::operand::check_fits;
 use crate::dispatch::{
     Backward, Handler, Keep, Op, Outputs, call, check_count, check_floats, check_numbers,
@@ -9,6 +10,7 @@ use crate::dispatch::{
 };
 use crate::error::Result;
 use crate::local::cast::cast;
+use crate::local::number::accumulator;
 use crate::local::unary::Unary;
 use crate::register;
 use crate::rules::{Linearity, broadcast, like, pointwise};
@@ -221,6 +223,20 @@ impl Op for UnaryBackward {
     fn outputs(&self, inputs: &[&Spec]) -> Option<Vec<(Shape, DType)>> {
         broadcast(inputs, inputs[0].dtype())
     }
+
+    fn gradient(&self, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {
+        let (h, g, at) = (backward.grad()?, backward.input(0)?, backward.input(1)?);
+        let of_g = backward.needs(0).then(|| call(Self { ..*self }, &[&h, at])).transpose()?;
+        let wide = |x: &ShardTensor| x.to_dtype(accumulator(x.dtype()));
+        let curvature = if backward.needs(1) { curvature(self.kernel, &wide(at)?)? } else { None };
+        let of_at = curvature
+            .map(|curvature| wide(&h)?.mul(&wide(g)?)?.mul(&curvature)?.to_dtype(at.dtype()));
+        Ok(vec![of_g, of_at.transpose()?])
+    }
+
+    fn keep(&self) -> Keep {
+        Keep::Inputs
+    }
 }
 
 register!(Handler::<UnaryBackward>::new("pointwise", |op, inputs| {
@@ -273,6 +289,13 @@ impl ShardTensor {
     #[track_caller]
     pub fn to_dtype(&self, dtype: DType) -> Result<Self> {
         if dtype == self.dtype() { Ok(self.clone()) } else { call(ToDtype { dtype }, &[self]) }
+    }
+
+    /// Rounds to so many decimals. Communicates only to reduce a `Partial` tensor.
+    #[track_caller]
+    pub fn round_to(&self, decimals: i32) -> Result<Self> {
+        let (wide, unit) = (self.to_dtype(accumulator(self.dtype()))?, 10f64.powi(decimals));
+        wide.affine(unit, 0.)?.round()?.over(unit)?.to_dtype(self.dtype())
     }
 
     #[track_caller]

@@ -6,14 +6,14 @@ use crate::error::{Error, Result};
 
 /// What an equation calls a dim.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Name {
+pub(crate) enum Name {
     Letter(char),
     /// A dim of `...`, counted from the last.
     Batch(usize),
 }
 
 /// The names of the dims of each input, and last of the result, with the length of each name.
-pub(super) struct Equation {
+pub(crate) struct Equation {
     pub terms: Vec<Vec<Name>>,
     pub lens: BTreeMap<Name, usize>,
 }
@@ -77,7 +77,7 @@ impl Equation {
         let has_len = |letter| lens.contains_key(&Name::Letter(letter));
         if let Some(letter) = right.chars().find(|&c| c.is_alphabetic() && !has_len(c)) {
             return Err(unfit(&format!(
-                "no input has {letter}, and `with_len` gives it no length"
+                "no input has {letter}, and nothing else gives it a length"
             )));
         }
         Ok(Self { terms, lens })
@@ -85,7 +85,7 @@ impl Equation {
 }
 
 /// The names of a term that a tensor of so many dims has.
-pub(super) fn present(term: &[Name], rank: usize) -> Vec<Name> {
+pub(crate) fn present(term: &[Name], rank: usize) -> Vec<Name> {
     let batch = rank - term.iter().filter(|name| matches!(name, Name::Letter(_))).count();
     term.iter().copied().filter(|name| !matches!(name, &Name::Batch(dim) if dim >= batch)).collect()
 }

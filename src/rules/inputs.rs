@@ -11,7 +11,7 @@ use crate::tensor::{ShardTensor, Spec, refused, tape};
 /// A rule on the tape would lose the gradient in silence.
 pub(super) fn check_inputs(op: &'static str, inputs: &[&ShardTensor]) -> Result<()> {
     ensure!(
-        !tape::wanted(inputs),
+        !tape::wanted(inputs) || tape::leave(),
         op,
         "a rule has no gradient: use it within a handler, or detach its inputs"
     );

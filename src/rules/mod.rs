@@ -14,7 +14,7 @@
 
 pub(crate) mod boundary;
 mod cost;
-mod equation;
+pub(crate) mod equation;
 mod fetch;
 pub(crate) mod halo;
 mod inputs;

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use super::crossing::{Crossing, Side};
 use super::shard_tensor::ShardTensor;
 use super::spec::Spec;
-use super::tape;
+use super::tape::{self, State, Step, Visit};
 use crate::comm::Scope;
 use crate::error::{Error, Result, ensure};
 use crate::fingerprint::fingerprint;
@@ -94,12 +94,21 @@ impl ShardTensor {
         let zero = Self::from_share(zeros((), dtype, self.device())?, scalar)?;
         let mut token = [zero.with_lineage(link)];
         if tracked {
-            let rule = move |weights: Vec<Option<Self>>, _: &[bool]| {
+            let rule = move |visit: Visit| {
                 const OP: &str = "the backward of send_to";
-                weights.iter().flatten().try_for_each(|weight| check_unscaled(OP, weight))?;
-                Ok(vec![Some(Self::arrive(OP, &crossing.reversed(), !link)?)])
+                ensure!(
+                    !visit.keeps_tape,
+                    "grad",
+                    "it cannot follow `send_to` to another mesh; only `backward` does"
+                );
+                visit
+                    .gradients
+                    .iter()
+                    .flatten()
+                    .try_for_each(|weight| check_unscaled(OP, weight))?;
+                Ok(Step::Gradients(vec![Some(Self::arrive(OP, &crossing.reversed(), !link)?)]))
             };
-            tape::record(OP, &[self], &mut token, Box::new(rule));
+            tape::record(OP, &[self], &mut token, rule);
         }
         let [token] = token;
         Ok(token)
@@ -125,17 +134,24 @@ impl ShardTensor {
         let mut tensor = [Self::arrive(OP, &crossing, link)?.moved(&target)?];
         if label.tracked && tape::is_recording() {
             let spec = target.with_sharding(OP, crossing.to.sharding.clone())?;
-            let rule = move |mut gradients: Vec<Option<Self>>, _: &[bool]| {
+            let rule = move |visit: Visit| {
                 const OP: &str = "the backward of recv_from";
+                ensure!(
+                    !visit.keeps_tape,
+                    "grad",
+                    "it cannot follow `recv_from` to another mesh, where an older input may have had an effect; call `requires_grad` on the inputs after `recv_from`"
+                );
                 let device = spec.mesh().world().device();
                 let zeros =
                     || Self::from_share(zeros(spec.local_shape(), dtype, device)?, spec.clone());
-                let gradient = gradients.swap_remove(0).map_or_else(zeros, Ok)?;
+                let gradient = visit.gradients[0].clone().map_or_else(zeros, Ok)?;
                 let _scope = Scope::enter(OP, fingerprint((link, gradient.lineage)));
                 check_agreement(spec.mesh())?;
-                gradient.send_across(OP, &crossing.reversed(), !link).map(|()| Vec::new())
+                gradient.send_across(OP, &crossing.reversed(), !link)?;
+                Ok(Step::Gradients(Vec::new()))
             };
-            tape::record(OP, &[], &mut tensor, Box::new(rule));
+            let state = State::Recorded { inputs: Vec::new(), rule: Box::new(rule), is_open: true };
+            tape::attach(OP, state, &mut tensor);
         }
         let [tensor] = tensor;
         Ok(tensor)

@@ -8,9 +8,28 @@ use parking_lot::Mutex;
 use super::spec::Spec;
 use crate::error::Result;
 
-/// From the gradient of each output, and which inputs need one, to the gradient of each input.
-/// `None` is zero. A rule holds only detached tensors.
-pub(crate) type Rule<V> = Box<dyn FnOnce(Vec<Option<V>>, &[bool]) -> Result<Vec<Option<V>>> + Send>;
+/// How a pass gets from a node's outputs to its inputs. A rule holds only detached tensors.
+pub(crate) type Rule<V> = Box<dyn FnMut(Visit<V>) -> Result<Step<V>> + Send>;
+
+/// A pass at one node.
+pub(crate) struct Visit<'a, V> {
+    pub node: &'a Arc<Node<V>>,
+    pub inputs: &'a [Option<Edge<V>>],
+    /// Of each output. `None` is zero.
+    pub gradients: &'a [Option<V>],
+    /// Which inputs need one.
+    pub needed: &'a [bool],
+    /// Whether the tape stays for other passes, as under `grad`.
+    pub keeps_tape: bool,
+}
+
+/// What a rule gives.
+pub(crate) enum Step<V> {
+    /// Of each input. `None` is zero.
+    Gradients(Vec<Option<V>>),
+    /// The outputs, computed again on the tape.
+    Replayed(Vec<V>),
+}
 
 /// One op on the tape, or a leaf.
 pub(crate) struct Node<V> {
@@ -28,20 +47,13 @@ pub(crate) enum State<V> {
     Leaf(u64),
     Recorded {
         inputs: Vec<Option<Edge<V>>>,
-        step: Step<V>,
+        rule: Rule<V>,
+        /// Whether it may depend on older nodes that are not among its inputs.
+        is_open: bool,
     },
     /// Backward has run it, and freed what it held.
     Spent,
 }
-
-/// How backward gets past a node.
-pub(crate) enum Step<V> {
-    Rule(Rule<V>),
-    /// Computes the outputs again, on the tape, from inputs with these edges.
-    Replay(Replay<V>),
-}
-
-type Replay<V> = Box<dyn FnOnce(Vec<Option<Edge<V>>>) -> Result<Vec<V>> + Send>;
 
 impl<V> Node<V> {
     pub fn leaf_id(&self) -> Option<u64> {

@@ -17,12 +17,13 @@ impl ShardTensor {
             "to_local",
             "{self} holds terms, not values; redistribute it first, or take `to_term`"
         );
-        Ok(self.local.clone())
+        Ok(self.to_term())
     }
 
     /// This rank's share, off the tape, also of a `Partial` tensor: then it is this rank's term, in f32
     /// if the tensor is a 16-bit sum. [`from_share`](Self::from_share) takes it back. Does not communicate.
     pub fn to_term(&self) -> Tensor {
+        self.leave_tape();
         self.local.clone()
     }
 
@@ -81,6 +82,7 @@ impl ShardTensor {
             op,
             "{self} is not replicated; call `full_tensor` on every rank for the whole, or `to_local` for this rank's share"
         );
+        self.leave_tape();
         check_allocation(self.spec.bytes())?;
         // candle panics on some empty views.
         let whole = if self.elem_count() == 0 { &compact(&self.local)? } else { &self.local };

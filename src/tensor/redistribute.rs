@@ -88,15 +88,15 @@ impl ShardTensor {
     }
 
     #[track_caller]
-    fn move_on_tape(&self, op: &'static str, target: &Spec) -> Result<Self> {
+    pub(crate) fn move_on_tape(&self, op: &'static str, target: &Spec) -> Result<Self> {
         if self.spec == *target {
             return Ok(self.clone());
         }
         let _scope = Scope::enter(op, fingerprint((self.lineage, target.fingerprint())));
-        let mut moved = [self.moved(target)?];
+        let mut moved = [self.with_edge(None).moved(target)?];
         if tape::wanted(&[self]) {
             // The value is unchanged, and so is its gradient. Backward gives that its sharding.
-            tape::record(op, &[self], &mut moved, Box::new(|gradients, _| Ok(gradients)));
+            tape::record(op, &[self], &mut moved, tape::identity);
         }
         let [moved] = moved;
         Ok(moved)

@@ -7,7 +7,7 @@ use candle_core::{DType, Device, Shape, Tensor};
 
 use super::node::Edge;
 use super::spec::Spec;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, ensure};
 use crate::local::cast::cast;
 use crate::local::copy::{compact, to_device};
 use crate::sharding::{Placement, Sharding};
@@ -77,6 +77,18 @@ impl ShardTensor {
         Ok(self.dims()[self.dim_index("dim", dim)?])
     }
 
+    /// The index of a dim that may be counted from the end, where -1 is the last.
+    pub fn normalize_axis(&self, axis: i64) -> Result<usize> {
+        let rank = self.rank() as i64;
+        ensure!(
+            (-rank..rank).contains(&axis),
+            "normalize_axis",
+            "shape {:?} has no dim {axis}",
+            self.dims()
+        );
+        Ok(axis.rem_euclid(rank) as usize)
+    }
+
     /// The number of dims, as in candle. The rank of a process is [`World::rank`](crate::World::rank).
     pub fn rank(&self) -> usize {
         self.dims().len()
@@ -110,17 +122,6 @@ impl ShardTensor {
     /// The placement on each mesh axis.
     pub fn placements(&self) -> Vec<Placement> {
         self.sharding().placements()
-    }
-
-    /// The same value, off the tape.
-    #[must_use]
-    pub fn detach(&self) -> Self {
-        Self {
-            local: self.local.clone(),
-            spec: self.spec.clone(),
-            lineage: self.lineage,
-            edge: None,
-        }
     }
 
     pub(crate) fn dim_index(&self, op: &'static str, dim: impl Dim) -> Result<usize> {

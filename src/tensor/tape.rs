@@ -8,15 +8,20 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::node;
-pub(crate) use super::node::{Step, next_id};
+pub(crate) use super::node::next_id;
 use super::shard_tensor::ShardTensor;
+use crate::error::Result;
 
 pub(crate) type Edge = node::Edge<ShardTensor>;
 pub(crate) type Node = node::Node<ShardTensor>;
 pub(crate) type State = node::State<ShardTensor>;
+pub(crate) type Step = node::Step<ShardTensor>;
+pub(crate) type Visit<'a> = node::Visit<'a, ShardTensor>;
 
 thread_local! {
     static RECORDING: Cell<bool> = const { Cell::new(true) };
+    /// Under a [`Watch`], whether a value has left the tape.
+    static HAS_LEFT: Cell<Option<bool>> = const { Cell::new(None) };
 }
 
 /// Whether an op on these inputs goes on the tape.
@@ -28,15 +33,75 @@ pub(crate) fn is_recording() -> bool {
     RECORDING.get()
 }
 
+/// Runs `f` off the tape.
+pub(crate) fn off<T>(f: impl FnOnce() -> T) -> T {
+    let _untaped = Recording::set(false);
+    f()
+}
+
+/// Notes whether a gradient reads a value in a way that the tape does not record, until it is dropped.
+pub(crate) struct Watch(Option<bool>);
+
+impl Watch {
+    pub fn set(on: bool) -> Self {
+        Self(HAS_LEFT.replace(on.then_some(false)))
+    }
+
+    pub fn has_left(self) -> bool {
+        HAS_LEFT.get() == Some(true)
+    }
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        HAS_LEFT.set(self.0);
+    }
+}
+
+/// Says that a value leaves the tape. Gives whether a [`Watch`] takes note of it.
+pub(crate) fn leave() -> bool {
+    let is_watched = is_recording() && HAS_LEFT.get().is_some();
+    if is_watched {
+        HAS_LEFT.set(Some(true));
+    }
+    is_watched
+}
+
+impl ShardTensor {
+    /// The same value, off the tape.
+    #[must_use]
+    pub fn detach(&self) -> Self {
+        self.leave_tape();
+        self.with_edge(None)
+    }
+
+    pub(crate) fn leave_tape(&self) {
+        if self.edge.is_some() {
+            leave();
+        }
+    }
+
+    pub(crate) fn with_edge(&self, edge: Option<Edge>) -> Self {
+        Self { local: self.local.clone(), spec: self.spec.clone(), lineage: self.lineage, edge }
+    }
+}
+
 /// Puts an op on the tape. Its integer outputs have no gradient, and stay off.
 pub(crate) fn record(
     op: &'static str,
     inputs: &[&ShardTensor],
     outputs: &mut [ShardTensor],
-    rule: node::Rule<ShardTensor>,
+    rule: impl FnMut(Visit) -> Result<Step> + Send + 'static,
 ) {
     let inputs = inputs.iter().map(|input| input.edge.clone()).collect();
-    attach(op, State::Recorded { inputs, step: Step::Rule(rule) }, outputs);
+    attach(op, State::Recorded { inputs, rule: Box::new(rule), is_open: false }, outputs);
+}
+
+/// The rule of a node whose outputs are its first inputs, unchanged.
+pub(crate) fn identity(visit: Visit) -> Result<Step> {
+    let mut gradients = visit.gradients.to_vec();
+    gradients.resize(visit.inputs.len(), None);
+    Ok(Step::Gradients(gradients))
 }
 
 pub(crate) fn attach(op: &'static str, state: State, outputs: &mut [ShardTensor]) {

@@ -6,9 +6,11 @@ use candle_core::{DType, Device, Tensor};
 
 use super::layouts::Layouts;
 use super::slopes::{check_alike, check_slopes, elements, epsilon, largest};
+use crate::autograd::grad;
 use crate::error::{Error, Result};
 use crate::fingerprint::fingerprint;
 use crate::local::cast::cast;
+use crate::local::copy::{flatten, join};
 use crate::local::device::DeviceKind;
 use crate::local::generate::sample;
 use crate::sharding::{Placement, Sharding};
@@ -30,6 +32,7 @@ pub struct Checker {
     seed: u64,
     tolerance: Option<f64>,
     gradients: bool,
+    order: usize,
     /// The seed by which the weights on the value are jostled, if they are.
     jostled: Option<u64>,
 }
@@ -67,6 +70,7 @@ impl Default for Checker {
             seed: 0,
             tolerance: None,
             gradients: true,
+            order: 1,
             jostled: None,
         }
     }
@@ -114,6 +118,12 @@ impl Checker {
         Self { gradients: false, ..self }
     }
 
+    /// Sets the highest order of the derivatives; the default is 1. At 2, the results of
+    /// [`grad`] must be those of `backward`, and pass the whole check as a function of their own.
+    pub fn order(self, order: usize) -> Self {
+        Self { order, ..self }
+    }
+
     /// Checks `f` on these whole inputs. The error names the layout and the first wrong element.
     pub fn check(
         &self,
@@ -150,7 +160,51 @@ impl Checker {
                 })
             })?;
         }
-        Ok(Report { value: expected.value, ops })
+        let mut report = Report { value: expected.value.clone(), ops };
+        if self.order > 1 && expected.gradients.iter().any(Option::is_some) {
+            let higher = self.check_grad(inputs, (&expected, &noise), f).map_err(|error| {
+                Error::data(
+                    "check",
+                    format!("in the gradients that `grad` gives, laid end to end: {error}"),
+                )
+            });
+            report.ops.extend(higher?.ops);
+        }
+        Ok(report)
+    }
+
+    /// Checks the gradients as a function of the inputs and of the weights on the value.
+    fn check_grad(
+        &self,
+        inputs: &[Tensor],
+        (first, noise): (&Outcome, &[f64]),
+        f: Function,
+    ) -> Result<Report> {
+        let used = Vec::from_iter((0..inputs.len()).filter(|&at| first.gradients[at].is_some()));
+        let gradients = |x: &[ShardTensor]| {
+            let taped = |x: &ShardTensor| if x.track_op() { x.clone() } else { x.requires_grad() };
+            let (weights, x) =
+                (&x[inputs.len()], Vec::from_iter(x[..inputs.len()].iter().map(taped)));
+            let value = f(&x)?;
+            // The value may be on another mesh of the same ranks.
+            let like = value.spec.with_sharding("check", value.sharding().reduced())?;
+            let loss =
+                value.mul(&weights.to_dtype(value.dtype())?.move_on_tape("check", &like)?)?;
+            let found = grad(&loss, &Vec::from_iter(used.iter().map(|&at| &x[at])))?;
+            let dtypes = found.iter().map(ShardTensor::dtype).chain([weights.dtype()]);
+            let dtype = dtypes.min_by_key(DType::size_in_bytes).expect("one");
+            let flat = found.iter().map(|gradient| gradient.to_dtype(dtype)?.flatten_all());
+            ShardTensor::cat(&flat.collect::<Result<Vec<_>>>()?, 0)
+        };
+        let weights = cast(&weights(first.value.dims()), first.value.dtype())?;
+        let lower = Self { order: self.order - 1, ..self.clone() };
+        let report = lower.check_function(&[inputs, &[weights]].concat(), &gradients)?;
+        let expected =
+            first.gradients.iter().flatten().map(|x| cast(&flatten(x)?, report.value.dtype()));
+        let expected = join(&expected.collect::<Result<Vec<_>>>()?, 0)?;
+        let what = "the value, beside that of `backward`,";
+        self.compare(what, Some(&report.value), Some(&expected), largest(&noise[1..]))?;
+        Ok(report)
     }
 
     fn alone<T: Send>(&self, job: impl Fn(&Mesh) -> Result<T> + Sync) -> Result<T> {
@@ -369,7 +423,6 @@ fn weights(dims: &[usize]) -> Tensor {
     sample(dims, u64::MAX)
 }
 
-/// Runs a job of one rank.
 /// Each float moved by up to two of its last places.
 fn jostle(input: &Tensor, seed: u64) -> Result<Tensor> {
     if input.dtype().is_int() || input.elem_count() == 0 {

@@ -21,6 +21,7 @@ mod graphs;
 mod grids;
 mod guest;
 mod handlers;
+mod higher_order;
 mod hosts;
 mod jobs;
 #[path = "../../examples/laplacian/src/lib.rs"]

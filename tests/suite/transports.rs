@@ -9,8 +9,10 @@ use crate::common::{assert_fails, mpi, on_ranks};
 const PORTABLE: &[&str] = &[
     "collectives::",
     "faults::",
+    "higher_order::",
     "jobs::",
     "laplacian::",
+    "ops::sorting",
     "redistribution::",
     "search::properties",
     "search::bisection",

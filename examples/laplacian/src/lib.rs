@@ -10,7 +10,7 @@ pub fn laplacian(x: &ShardTensor, boundary: Boundary) -> Result<ShardTensor> {
     dispatch::call(Laplacian(boundary), &[x])
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 struct Laplacian(Boundary);
 
 impl Laplacian {
@@ -38,7 +38,8 @@ impl Op for Laplacian {
     fn gradient(&self, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {
         let (x, grad) = (backward.spec(0)?, backward.grad()?);
         let pad = |g: &Tensor| g.pad_with_zeros(D::Minus2, 2, 2)?.pad_with_zeros(D::Minus1, 2, 2);
-        backward.each(|_| self.stencil(x).backward(x, &grad, [], |g, []| kernel(&pad(g)?)))
+        let transpose = |grad: &_| self.stencil(x).backward(x, grad, [], |g, []| kernel(&pad(g)?));
+        backward.each(|_| dispatch::transposed(self, &grad, transpose))
     }
 
     fn keep(&self) -> Keep {
@@ -83,7 +84,7 @@ fn it_passes_the_checker() -> Result<()> {
     use shardtensor::testing::{Checker, sample};
 
     // With this launcher, the ranks are the processes when `mpirun` starts the test.
-    let checker = Checker::new().launcher(shardtensor::Launcher::new());
+    let checker = Checker::new().launcher(shardtensor::Launcher::new()).order(2);
     for boundary in [Boundary::Zeros, Boundary::Reflect, Boundary::Periodic] {
         checker.check(&[sample(&[2, 5, 3], 1)], |x| laplacian(&x[0], boundary))?;
     }

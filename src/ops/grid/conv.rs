@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use candle_core::{DType, Shape};
+use candle_core::{DType, Shape, Tensor};
 
 use crate::dispatch::{Backward, Handler, Keep, Op, Outputs, call, check_floats};
 use crate::error::{Result, ensure};
@@ -57,6 +57,19 @@ impl Conv {
         (len > 0 && (1..=LIMIT as i128).contains(&result)).then_some(result as usize)
     }
 
+    /// The gradient of an input with these dims, from `g`, in ops.
+    fn transpose(
+        &self,
+        g: &ShardTensor,
+        weight: &ShardTensor,
+        dims: &[usize],
+    ) -> Result<ShardTensor> {
+        // One output padding serves all dims, so each gets the most, and is then cut.
+        let transposed = self.transposed.xor(Some(self.stride - 1));
+        let long = call(Self { transposed, ..*self }, &[g, weight])?;
+        (2..dims.len()).try_fold(long, |x, dim| x.narrow(dim, 0, dims[dim]))
+    }
+
     /// Where the input and the result lie. Every rank has all channels of a block of the grid.
     fn place(&self, x: &Spec, weight: &[usize]) -> Result<(Spec, Spec)> {
         let mut sharding = x.sharding().reduced().map(|along| {
@@ -84,6 +97,12 @@ impl Conv {
         }
         Ok((input, result))
     }
+}
+
+/// This rank's term of a sum over all blocks of a grid.
+fn as_term(term: &Tensor, grid: &Spec) -> Result<ShardTensor> {
+    let spec = Spec::new(term.shape(), grid.dtype(), grid.mesh(), grid.sharding().terms())?;
+    ShardTensor::from_sums(term, spec)
 }
 
 fn block(spec: &Spec) -> Block {
@@ -176,21 +195,28 @@ impl Op for Conv {
     }
 
     fn gradient(&self, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {
-        let (weight, transposed) = (backward.input(1)?, self.transposed.is_some());
-        let (input, result) = self.place(backward.spec(0)?, weight.dims())?;
-        let (g, kernel) = (backward.grad()?.moved(&result)?, self.kernel(weight.dims()));
+        let (x, weight, g) = (backward.input(0)?, backward.input(1)?, backward.grad()?);
+        if backward.is_recorded() {
+            let op = || ConvWeightGradient { of: *self, shape: weight.shape().clone() };
+            return backward.each(|input| match input {
+                0 => self.transpose(&g, weight, x.dims()),
+                1 => call(op(), &[x, &g]),
+                _ => g.sum(Vec::from_iter((0..g.rank()).filter(|&dim| dim != 1))),
+            });
+        }
+        let (input, result) = self.place(x.spec(), weight.dims())?;
+        let (g, kernel) = (g.moved(&result)?, self.kernel(weight.dims()));
+        let transposed = self.transposed.is_some();
         // Both halos come first, so that ranks wait for each other once.
         let around_g = match backward.needs(0) || (transposed && backward.needs(1)) {
             true => fetch(&kernel, !transposed, &g, &input)?,
             false => Vec::new(),
         };
-        let (fine, coarse) =
-            match backward.needs(1).then(|| backward.input(0)?.moved(&input)).transpose()? {
-                Some(x) if transposed => (around_g.clone(), own_piece(&x)),
-                Some(x) => (fetch(&kernel, false, &x, &result)?, own_piece(&g)),
-                None => (Vec::new(), own_piece(&g)),
-            };
-        let terms = input.sharding().terms();
+        let (fine, coarse) = match backward.needs(1).then(|| x.moved(&input)).transpose()? {
+            Some(x) if transposed => (around_g.clone(), own_piece(&x)),
+            Some(x) => (fetch(&kernel, false, &x, &result)?, own_piece(&g)),
+            None => (Vec::new(), own_piece(&g)),
+        };
         backward.each(|index| {
             let dims = backward.spec(index)?.dims();
             let term = match index {
@@ -206,7 +232,7 @@ impl Op for Conv {
                     reshape(&reduce(&sums, &[0], ReduceOp::Sum, 1.)?, dims)?
                 }
             };
-            ShardTensor::from_sums(&term, Spec::new(dims, g.dtype(), g.mesh(), &terms)?)
+            as_term(&term, &input)
         })
     }
 
@@ -227,6 +253,50 @@ fn by_halo(op: &Conv, inputs: &[&ShardTensor]) -> Result<Outputs> {
 }
 
 register!(Handler::new("halo", by_halo));
+
+/// From the input of a convolution and the gradient of its result, to that of its weight. Only
+/// [`grad`](crate::grad) calls it.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct ConvWeightGradient {
+    /// The convolution.
+    pub of: Conv,
+    /// That of the weight.
+    pub shape: Shape,
+}
+
+impl Op for ConvWeightGradient {
+    const NAME: &str = "conv_weight_gradient";
+
+    fn check(&self, inputs: &[&Spec]) -> Result<()> {
+        check_floats(Self::NAME, inputs, 2)
+    }
+
+    fn outputs(&self, inputs: &[&Spec]) -> Option<Vec<(Shape, DType)>> {
+        Some(vec![(self.shape.clone(), inputs[0].dtype())])
+    }
+
+    fn gradient(&self, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {
+        let (x, g, weight) = (backward.input(0)?, backward.input(1)?, backward.grad()?.reduced()?);
+        backward.each(|input| match input {
+            0 => self.of.transpose(g, &weight, x.dims()),
+            _ => call(self.of, &[x, &weight]),
+        })
+    }
+
+    fn keep(&self) -> Keep {
+        Keep::Inputs
+    }
+}
+
+register!(Handler::<ConvWeightGradient>::new("halo", |op, inputs| {
+    let (dims, kernel) = (op.shape.dims(), op.of.kernel(op.shape.dims()));
+    let (input, result) = op.of.place(inputs[0].spec(), dims)?;
+    let (x, g) = (inputs[0].moved(&input)?, inputs[1].moved(&result)?);
+    let (fine, coarse) = if op.of.transposed.is_some() { (g, x) } else { (x, g) };
+    let pieces = fetch(&kernel, false, &fine, coarse.spec())?;
+    Ok(as_term(&kernel.weight_gradient(&pieces, &own_piece(&coarse), dims)?, &input)?.into())
+}));
 
 macro_rules! methods {
     ($($dims:literal $shape:literal $plain:ident $transposed:ident [$($groups:ident)?]),+) => {

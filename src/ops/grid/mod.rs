@@ -7,7 +7,7 @@ mod pool;
 mod resample;
 mod upsample;
 
-pub use conv::Conv;
+pub use conv::{Conv, ConvWeightGradient};
 pub use norm::{BatchNorm, GroupNorm};
 pub use pad::{Pad, Roll};
 pub use pool::{AvgPool, MaxPool};

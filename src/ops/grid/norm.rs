@@ -9,7 +9,9 @@ use crate::dispatch::{Backward, Handler, Keep, Op, Outputs, call, call_many, che
 use crate::error::{Error, Result, ensure};
 use crate::local::cast::{cast, widen};
 use crate::local::copy::contiguous;
+use crate::local::number::accumulator;
 use crate::local::planes::{self, Centered};
+use crate::ops::standardize::Standardized;
 use crate::register;
 use crate::sharding::Along;
 use crate::tensor::{ShardTensor, Spec};
@@ -125,6 +127,9 @@ fn gradients(
     groups: Option<usize>,
     eps: f64,
 ) -> Result<Vec<Option<ShardTensor>>> {
+    if backward.is_recorded() {
+        return composed_gradients(backward, groups, eps);
+    }
     let x = Planes::new(backward.input(0)?, groups)?;
     let Statistics { center, offset, variance } =
         backward.saved().cloned().map_or_else(|| x.statistics(), Ok)?;
@@ -142,6 +147,34 @@ fn gradients(
         let tilt = x.mean(&weight.mul(&of_weight)?)?.mul(&scale.sqr()?)?.neg()?;
         let shift = x.mean(&weight.mul(&of_bias)?)?.mul(&scale)?.add(&offset.mul(&tilt)?)?.neg()?;
         x.mix(&shift, vec![(g.clone(), weight.mul(&scale)?.local), (x.around(&center), tilt.local)])
+    })
+}
+
+fn composed_gradients(
+    backward: &Backward,
+    groups: Option<usize>,
+    eps: f64,
+) -> Result<Vec<Option<ShardTensor>>> {
+    let (dims, dtype) = (backward.spec(0)?.dims(), backward.spec(0)?.dtype());
+    // Channels become `[groups, channels of a group]`, where a batch norm has a group for each.
+    let count = groups.unwrap_or(dims[1]);
+    let channels = [count, dims[1] / count.max(1)];
+    let grouped = |x: &ShardTensor, rest: &[usize], lead: usize| {
+        x.reduced()?.to_dtype(accumulator(dtype))?.reshape([&[lead], &channels[..], rest].concat())
+    };
+    let x = grouped(backward.input(0)?, &dims[2..], dims[0])?;
+    let g = grouped(&backward.grad()?, &dims[2..], dims[0])?;
+    let weight = grouped(backward.input(1)?, &vec![1; dims.len() - 2], 1)?;
+    let over =
+        Vec::from_iter((0..x.rank()).filter(|&dim| dim > 1 || (dim == 0 && groups.is_none())));
+    let standard = Standardized::new(&x, over, true, eps)?;
+    backward.each(|input| {
+        let gradient = match input {
+            0 => standard.gradient(&g.broadcast_mul(&weight)?)?,
+            1 => g.mul(&standard.values)?.sum_to(weight.dims())?,
+            _ => g.sum_to(weight.dims())?,
+        };
+        gradient.reshape(backward.spec(input)?.shape())?.to_dtype(dtype)
     })
 }
 
@@ -265,10 +298,10 @@ impl ShardTensor {
         let outputs = call_many(BatchNorm { eps }, &[self, weight, bias])?;
         let [y, mean, variance] = <[Self; 3]>::try_from(outputs)
             .map_err(|_| Error::invalid(BatchNorm::NAME, "the handler must give three outputs"))?;
-        Ok([y, mean.detach(), variance.detach()])
+        Ok([y, mean.with_edge(None), variance.with_edge(None)])
     }
 
-    fn or_neutral(
+    pub(crate) fn or_neutral(
         &self,
         op: &'static str,
         weight: Option<&Self>,

@@ -2,12 +2,12 @@
 
 use crate::candle::shape::Dim;
 use crate::candle::{DType, Shape};
-use crate::dispatch::{Backward, Handler, Keep, Op, call, check_count};
+use crate::dispatch::{Backward, Handler, Keep, Op, call, check_count, transposed};
 use crate::rules::Stencil;
 use crate::{Boundary, Result, ShardTensor, Spec, register};
 
 /// Adds rows at both ends of a dim.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Pad {
     /// The dim.
@@ -28,7 +28,7 @@ impl Pad {
 }
 
 /// Moves the rows of a dim onward, and those that leave its end to its start.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Roll {
     /// The dim.
@@ -62,7 +62,8 @@ macro_rules! copying_ops {
 
             fn gradient(&self, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {
                 let (x, grad) = (backward.spec(0)?, backward.grad()?);
-                backward.each(|_| self.stencil(x).backward(x, &grad, [], |grad, []| Ok(grad.clone())))
+                let transpose = |grad: &_| self.stencil(x).backward(x, grad, [], |grad, []| Ok(grad.clone()));
+                backward.each(|_| transposed(self, &grad, transpose))
             }
 
             fn keep(&self) -> Keep {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use candle_core::ToUsize2;
+use candle_core::{DType, ToUsize2};
 
 use super::resample::{Plan, Resample, linear_resample};
 use crate::dispatch::{Backward, Handler, Keep, Op, Outputs, call, check_floats, check_numbers};
@@ -14,7 +14,7 @@ use crate::tensor::{ShardTensor, Spec};
 macro_rules! pool {
     ($doc:literal, $type:ident, $count:expr, $whole:ident) => {
         #[doc = $doc]
-        #[derive(Debug)]
+        #[derive(Clone, Debug)]
         #[non_exhaustive]
         pub struct $type {
             /// The dim.
@@ -92,6 +92,14 @@ impl Op for MaxPool {
     }
 
     fn gradient(&self, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {
+        if backward.is_recorded() {
+            let (&Self { dim, kernel, stride }, x) = (self, backward.input(0)?);
+            let taps = x.with_edge(None).unfold(dim, kernel, stride)?.argmax(x.rank())?;
+            let starts = (taps.spec().positions_along(dim, DType::I64)? * stride as f64)?;
+            let winners = taps.to_dtype(DType::I64)?.broadcast_add(&starts)?;
+            return backward
+                .each(|_| x.zeros_like()?.scatter_add(&winners, &backward.grad()?, dim));
+        }
         let Plan { input, result, fetch, taps } = Plan::new(self, backward.spec(0)?)?;
         let rows = fetch.forward(&backward.input(0)?.moved(&input)?.local)?;
         let of_rows =
@@ -115,7 +123,7 @@ register!(Handler::new("halo", maximum));
 impl ShardTensor {
     /// The maximum whose gradient goes to the first row that has it, as a pool's does.
     fn first_max(&self, dim: usize) -> Result<Self> {
-        self.gather(&self.detach().argmax_keepdim(dim)?, dim)
+        self.gather(&self.argmax_keepdim(dim)?, dim)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::dispatch::{Backward, Op, Outputs};
+use crate::dispatch::{Backward, Op, Outputs, transposed};
 use crate::error::{Result, ensure};
 use crate::local::cast::widen;
 use crate::local::taps::Taps;
@@ -12,7 +12,7 @@ use crate::sharding::Split;
 use crate::tensor::{ShardTensor, Spec};
 
 /// An op that makes each row from a window of rows. `len` is always the length of the input's dim.
-pub(super) trait Resample: Op {
+pub(super) trait Resample: Op + Clone {
     fn dim(&self) -> usize;
 
     /// The length of the result's dim.
@@ -72,14 +72,16 @@ pub(super) fn weighted_sum<S: Resample>(op: &S, inputs: &[&ShardTensor]) -> Resu
 }
 
 /// Its gradient.
-pub(super) fn transposed<S: Resample>(
+pub(super) fn gradient<S: Resample>(
     op: &S,
     backward: &Backward,
 ) -> Result<Vec<Option<ShardTensor>>> {
     let Plan { input, result, fetch, taps } = Plan::new(op, backward.spec(0)?)?;
-    let rows =
-        taps.transposed()?.sum(&widen(&backward.grad()?.moved(&result)?.local)?, op.dim())?;
-    Ok(vec![Some(ShardTensor::from_sums(&fetch.reverse(&rows)?, input)?)])
+    let of_input = transposed(op, &backward.grad()?, |g| {
+        let rows = taps.transposed()?.sum(&widen(&g.moved(&result)?.local)?, op.dim())?;
+        ShardTensor::from_sums(&fetch.reverse(&rows)?, input)
+    });
+    Ok(vec![Some(of_input?)])
 }
 
 /// Declares a resampling that is a weighted sum as an op, whose `check` is its method `fits`.
@@ -97,7 +99,7 @@ macro_rules! linear_resample {
                 &self,
                 backward: &$crate::dispatch::Backward,
             ) -> Result<Vec<Option<ShardTensor>>> {
-                super::resample::transposed(self, backward)
+                super::resample::gradient(self, backward)
             }
 
             fn keep(&self) -> $crate::dispatch::Keep {

@@ -15,7 +15,7 @@ fn check_resize(op: &'static str, x: &Spec, dim: usize, len: usize) -> Result<()
 }
 
 /// Resizes a dim by repeating or dropping rows.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct UpsampleNearest {
     /// The dim.
@@ -53,7 +53,7 @@ impl Resample for UpsampleNearest {
 linear_resample!(UpsampleNearest, "upsample_nearest");
 
 /// Resizes a dim by interpolating between neighbors.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct UpsampleLinear {
     /// The dim.
@@ -62,6 +62,8 @@ pub struct UpsampleLinear {
     pub len: usize,
     /// Whether the centers of the first and the last row stay in place, or else their outer edges.
     pub align_corners: bool,
+    /// The rows of the result for each of the input, if that is not the ratio of their lengths.
+    pub scale: Option<f64>,
 }
 
 impl UpsampleLinear {
@@ -75,7 +77,11 @@ impl UpsampleLinear {
         let (from, to, row) = (len as f64, self.len as f64, row as f64);
         match self.align_corners {
             true => row * (from - 1.) / (to - 1.).max(1.),
-            false => ((row + 0.5) * from / to - 0.5).max(0.),
+            false => {
+                let center =
+                    self.scale.map_or((row + 0.5) * from / to, |scale| (row + 0.5) / scale);
+                (center - 0.5).max(0.)
+            }
         }
     }
 }
@@ -150,7 +156,32 @@ impl ShardTensor {
         align_corners: bool,
     ) -> Result<Self> {
         self.each_spatial_dim(UpsampleLinear::NAME, &[height, width], |x, dim, len| {
-            call(UpsampleLinear { dim, len, align_corners }, &[x])
+            call(UpsampleLinear { dim, len, align_corners, scale: None }, &[x])
+        })
+    }
+
+    /// [`upsample_bilinear2d`](Self::upsample_bilinear2d) by factors, with the lengths rounded down.
+    /// Communicates as that does.
+    #[track_caller]
+    pub fn upsample_bilinear2d_with_scale(
+        &self,
+        height: f64,
+        width: f64,
+        align_corners: bool,
+    ) -> Result<Self> {
+        const OP: &str = UpsampleLinear::NAME;
+        self.check_spatial(OP, 2)?;
+        let lens = [(2, height), (3, width)]
+            .map(|(dim, scale)| (self.dims()[dim] as f64 * scale) as usize);
+        // As in candle, factors that change no length change nothing.
+        if lens == self.dims()[2..] {
+            return Ok(self.clone());
+        }
+        self.each_spatial_dim(OP, &[height, width], |x, dim, scale| {
+            call(
+                UpsampleLinear { dim, len: lens[dim - 2], align_corners, scale: Some(scale) },
+                &[x],
+            )
         })
     }
 }

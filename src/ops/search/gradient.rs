@@ -1,7 +1,7 @@
 //! The gradient of distances.
 
 use candle_core::op::CmpOp;
-use candle_core::{DType, Tensor};
+use candle_core::{DType, Device, Tensor};
 
 use super::options::Settings;
 use super::placement::row_sharding;
@@ -19,7 +19,7 @@ use crate::local::number::accumulator;
 use crate::local::rows::Rows;
 use crate::local::search::{Capacity, Ids, Pulls};
 use crate::sharding::{Along, Sharding};
-use crate::tensor::{Route, ShardTensor};
+use crate::tensor::{Route, ShardTensor, tape};
 
 pub(super) const OP: &str = "the gradient of distances";
 
@@ -87,6 +87,41 @@ pub(super) fn of_distances(
             None => add_rows(&[(&found, &pulls)], 0, points.dims()[0])?,
         };
         ShardTensor::from_sums(&sums, points.spec().with_sharding(OP, sharding)?)
+    })
+}
+
+/// [`of_distances`] in ops. `owners` has the query of each entry of the outputs.
+pub(super) fn composed(
+    backward: &Backward,
+    settings: &Settings,
+    owners: &ShardTensor,
+    [indices, distances]: [usize; 2],
+) -> Result<Vec<Option<ShardTensor>>> {
+    let dtype = backward.spec(0)?.dtype();
+    // It depends on the coordinates only as a step does.
+    let precision = tape::off(|| backward.saved().copied()).unwrap_or(accumulator(dtype));
+    let (found, owners) = (backward.output(indices)?.flatten_all()?, owners.flatten_all()?);
+    let ids = [found.relu()?, owners];
+    let ends = |input| backward.input(input)?.to_dtype(precision)?.index_select(&ids[input], 0);
+    let mut gaps = ends(0)?.sub(&ends(1)?)?.masked(&found.ge(0.)?.unsqueeze(1)?)?;
+    if let Some(periods) = &settings.periods {
+        // A gap is never half of the largest float, so that stands for an infinite period.
+        let largest = if precision == DType::F64 { f64::MAX } else { f32::MAX.into() };
+        let periods = periods.iter().map(|period| period.min(largest));
+        let periods = cast(&Tensor::from_iter(periods, &Device::Cpu)?, precision)?;
+        let periods = ShardTensor::from_full(&periods, gaps.mesh(), gaps.mesh().replicated())?;
+        let turns = gaps.with_edge(None).broadcast_div(&periods)?.round()?;
+        gaps = gaps.sub(&turns.broadcast_mul(&periods)?)?;
+    }
+    let squares = gaps.sqr()?.sum_keepdim(1)?.reduced()?;
+    let is_apart = squares.gt(0.)?;
+    let weights = backward.grad_of(distances)?.to_dtype(precision)?.reshape(squares.shape())?;
+    let pulls =
+        gaps.broadcast_mul(&weights.masked(&is_apart)?.div(&squares.root_where(&is_apart)?)?)?;
+    backward.each(|input| {
+        let zeros = backward.spec(input)?.zeros()?.to_dtype(precision)?;
+        let pulls = if input == 0 { pulls.clone() } else { pulls.neg()? };
+        zeros.index_add(&ids[input], &pulls, 0)?.to_dtype(dtype)
     })
 }
 

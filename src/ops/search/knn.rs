@@ -115,7 +115,12 @@ impl Op for Knn {
     }
 
     fn gradient(&self, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {
-        let sharding = backward.output(0)?.sharding().clone();
+        let indices = backward.output(0)?.spec();
+        if backward.is_recorded() {
+            let owners = indices.positions_along(0, indices.dtype())?.broadcast_into(indices)?;
+            return gradient::composed(backward, &self.settings, &owners, [0, 1]);
+        }
+        let sharding = indices.sharding().clone();
         gradient::of_distances(backward, &self.settings, &sharding, Capacity::Every(self.k), [0, 1])
     }
 }

@@ -158,8 +158,16 @@ impl Op for Radius {
     }
 
     fn gradient(&self, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {
-        // The last rank holds the end of all entries. The others' end is where their own entries do.
         let (offsets, indices) = (backward.output(0)?, backward.output(1)?);
+        if backward.is_recorded() {
+            // The query of an entry is the number of queries whose entries end before it.
+            let ends = offsets.narrow(0, 1, offsets.elem_count() - 1)?;
+            let ended = indices.zeros_like()?.pad_with_zeros(0, 0, 1)?;
+            let ended = ended.index_add(&ends, &ends.ones_like()?, 0)?;
+            let owners = ended.cumsum(0)?.narrow(0, 0, indices.elem_count())?;
+            return gradient::composed(backward, &self.settings, &owners, [1, 2]);
+        }
+        // The last rank holds the end of all entries. The others' end is where their own entries do.
         let mut starts = vector(&offsets.local)?;
         let mut sharding = offsets.sharding().clone();
         if let (Some(axis), Some(split)) = (sharding.axis_of(0), sharding.split_of(0)) {

@@ -8,7 +8,7 @@ use shardtensor::candle::DType::{F64, I64};
 use shardtensor::graph::{Aggregation, Graph};
 use shardtensor::nn::{self, AdamW, GatConv, LayerNorm, MeshGraphBlock, Optimizer, Param, Weights};
 use shardtensor::search::{Method, SearchOptions};
-use shardtensor::{Mesh, Result, ShardTensor, World, trace};
+use shardtensor::{Mesh, Result, ShardTensor, World, grad, trace};
 
 use super::on_each;
 use crate::common::allocations::heap;
@@ -168,6 +168,23 @@ fn all_programs() -> Vec<(&'static str, Program)> {
             i.x.index_add(&i.ids, &i.x, 0),
             i.x.gather(&i.each, 0),
             i.x.scatter_add(&i.each, &i.x, 0)
+        ),
+        &programs!(
+            |i| i.x.flip(&[0]),
+            i.x.repeat(2),
+            i.x.unfold(0, 3, 2),
+            i.x.slice_scatter0(&i.x.narrow(0, 9, i.x.dim(0)? / 2)?, 700),
+            i.x.scatter(&i.each, &i.x, 0),
+            i.x.masked_select(&i.x.gt(0.5)?),
+            i.x.gt(0.5)?.nonzero(),
+            Ok(i.across.sort_last_dim(true)?.0),
+            Ok(i.x.topk(9, 0)?.0),
+            i.x.quantile(0.5, 0),
+            ShardTensor::einsum("ij,ik,kl->jl", &[&i.x, &i.x, &i.square()?]),
+            {
+                let weight = i.vector.reshape((4, 4, 2, 2))?;
+                Ok(grad(&i.image.conv2d(&weight, 1, 1, 1, 1)?.tanh()?, &[&weight])?.remove(0))
+            }
         ),
         &programs!(
             |i| i.image.conv2d(&i.vector.reshape((4, 4, 2, 2))?, 1, 1, 1, 1),

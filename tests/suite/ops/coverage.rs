@@ -1,4 +1,4 @@
-//! Every registered op passes the checker, and its value on one rank is candle's.
+//! Every registered op passes the checker to second order, and its value on one rank is candle's.
 
 use std::collections::BTreeSet;
 
@@ -23,7 +23,8 @@ impl Coverage {
         inputs: &[Tensor],
         f: fn(&[ShardTensor]) -> Result<ShardTensor>,
     ) -> Tensor {
-        let checker = Checker::new().ranks(&[3, 4]).seed(name.bytes().map(u64::from).sum());
+        let checker =
+            Checker::new().order(2).ranks(&[3, 4]).seed(name.bytes().map(u64::from).sum());
         let report = checker.check(inputs, f).unwrap_or_else(|error| panic!("{name}: {error}"));
         self.0.extend(report.ops);
         report.value
@@ -82,6 +83,7 @@ fn pointwise(coverage: &mut Coverage) {
         (&x[0] * 5.)?.round()? * x[0].sign()?,
         (2. / (3. - (&x[0] / 4.)?)?)? - 1.,
         x[0].clamp(-0.3, 0.4),
+        x[0].round_to(1),
         x[0].gt(0.1),
         x[0].le(0.)?.to_dtype(DType::F32),
     );
@@ -269,6 +271,108 @@ fn indexing(coverage: &mut Coverage) {
     );
 }
 
+fn rearranging(coverage: &mut Coverage) {
+    use shardtensor::candle::IndexOp;
+
+    let mut x = samples(&[&[5, 4, 3], &[2, 4, 3], &[3, 2, 3], &[4], &[3]]);
+    x.push(ids(&[6], 4));
+    like_candle!(
+        coverage,
+        x,
+        |x| x[0].i(3),
+        x[0].i((1..4, 2, ..=1)),
+        x[0].i((.., &x[5], 1..)),
+        x[0].i((vec![4u32, 0, 4], ..2)),
+        x[0].repeat((2, 1, 3)),
+        x[0].repeat(7),
+        x[3].repeat((2, 2)),
+        x[0].flip(&[0, 2]),
+        x[0].unfold(0, 3, 2),
+        x[0].unfold(2, 1, 4),
+        x[0].slice_assign(&[1..4, 2..4, 0..3], &x[2]),
+        x[0].slice_scatter0(&x[1], 2),
+        x[0].slice_scatter(&x[0].narrow(1, 0, 2)?.sqr()?, 1, 1),
+        T::stack(&T::meshgrid(&[&x[3], &x[4]], false)?, 0),
+        T::stack(&T::meshgrid(&[&x[3], &x[4], &x[3]], true)?, 3),
+    );
+    let mut x = samples(&[&[5, 4, 2], &[5, 6, 2]]);
+    x.push(ids(&[5, 6, 2], 4));
+    like_candle!(coverage, x, |x| x[0].scatter(&x[2], &x[1], 1));
+    let (x, cpu) = ([sample(&[5, 5], 1)], &Device::Cpu);
+    let lower = |x: &[ShardTensor]| ShardTensor::tril2(5, DType::F64, x[0].mesh(), x[0].sharding());
+    coverage.check_against("tril2", &x, lower, Tensor::tril2(5, DType::F64, cpu).unwrap());
+    let upper = |x: &[ShardTensor]| ShardTensor::triu2(5, DType::U8, x[0].mesh(), x[0].sharding());
+    coverage.check_against("triu2", &x, upper, Tensor::triu2(5, DType::U8, cpu).unwrap());
+}
+
+fn sorting(coverage: &mut Coverage) {
+    like_candle!(
+        coverage,
+        samples(&[&[11], &[2, 9], &[5, 6]]),
+        |x| Ok(x[0].sort_last_dim(true)?.0),
+        x[0].arg_sort_last_dim(false),
+        Ok(x[1].sort_last_dim(false)?.0),
+        Ok(x[2].sort_last_dim(true)?.0),
+        x[2].arg_sort_last_dim(true),
+    );
+    let x = [sample(&[7, 5], 1)];
+    let sorted =
+        x[0].t().unwrap().contiguous().unwrap().sort_last_dim(false).unwrap().0.t().unwrap();
+    coverage.check_against("topk", &x, |x| Ok(x[0].topk(3, 0)?.0), sorted.narrow(0, 0, 3).unwrap());
+    // The place is 1.8 of 6, from the least.
+    let between = (sorted.get(5).unwrap() * 0.2).unwrap() + (sorted.get(4).unwrap() * 0.8).unwrap();
+    coverage.check_against("quantile", &x, |x| x[0].quantile(0.3, 0), between.unwrap());
+}
+
+fn masks(coverage: &mut Coverage) {
+    let x = [sample(&[4, 5], 1), ids(&[5], 2), ids(&[3, 2, 4], 2)];
+    let (all, mask) = (values(&x[0]), values(&x[1]));
+    let is_set = |at: usize| mask[at % 5] != 0.;
+    let filled = coverage.check("masked_fill", &x[..2], |x| x[0].masked_fill(&x[1], 7.));
+    assert_eq!(
+        values(&filled),
+        Vec::from_iter((0..20).map(|at| if is_set(at) { 7. } else { all[at] }))
+    );
+    let selected = coverage.check("masked_select", &x[..2], |x| x[0].masked_select(&x[1]));
+    assert_eq!(
+        values(&selected),
+        Vec::from_iter((0..20).filter(|&at| is_set(at)).map(|at| all[at]))
+    );
+    let grown =
+        coverage.check("a larger mask", &x[..2], |x| x[0].narrow(1, 0, 1)?.masked_select(&x[1]));
+    assert_eq!(
+        values(&grown),
+        Vec::from_iter((0..20).filter(|&at| is_set(at)).map(|at| all[at / 5 * 5]))
+    );
+    let set = values(&x[2]).into_iter().zip(0..).filter(|(value, _)| *value != 0.);
+    let places =
+        Vec::from_iter(set.flat_map(|(_, at)| [at / 8, at / 4 % 2, at % 4].map(f64::from)));
+    assert_eq!(values(&coverage.check("nonzero", &x[2..], |x| x[0].nonzero())), places);
+}
+
+fn einsums(coverage: &mut Coverage) {
+    let x = samples(&[&[2, 5, 3], &[3, 4], &[4, 4], &[3], &[1, 3, 2]]);
+    like_candle!(coverage, x, |x| x[3].dot(&x[3].sin()?), x[1].t()?.mv(&x[3]));
+    macro_rules! cases {
+        ($($equation:literal $operands:tt = $expected:expr;)+) => {$(
+            let expected: &dyn Fn() -> shardtensor::candle::Result<Tensor> = &|| $expected;
+            coverage.check_against($equation, &x, |x| ShardTensor::einsum($equation, &$operands.map(|at| &x[at])), expected().unwrap());
+        )+};
+    }
+    let eye = Tensor::eye(4, DType::F64, &Device::Cpu).unwrap();
+    cases! {
+        "bij,jk->kbi" [0, 1] = x[0].broadcast_matmul(&x[1])?.permute((2, 0, 1));
+        "...ij,...jk" [0, 4] = x[0].broadcast_matmul(&x[4]);
+        "bij,kl,jk->lb" [0, 2, 1] = x[0].broadcast_matmul(&x[1].matmul(&x[2])?)?.sum(1)?.t();
+        "bij,bij->b" [0, 0] = x[0].sqr()?.sum((1, 2));
+        "i,j" [3, 3] = x[3].unsqueeze(1)?.broadcast_mul(&x[3]);
+        "i,i" [3, 3] = x[3].sqr()?.sum_all();
+        "ii" [2] = x[2].mul(&eye)?.sum_all();
+        "jk,kk->jk" [1, 2] = x[1].broadcast_mul(&x[2].mul(&eye)?.sum(0)?);
+        "kj" [1] = x[1].t();
+    }
+}
+
 fn generated(coverage: &mut Coverage) {
     let x = [sample(&[5, 3], 1)];
     like_candle!(coverage, x, |x| x[0].zeros_like()? + x[0].ones_like()?);
@@ -300,11 +404,17 @@ fn grids(coverage: &mut Coverage) {
         x[0].upsample_nearest2d(14, 3),
         x[0].upsample_bilinear2d(10, 4, false),
         x[0].upsample_bilinear2d(3, 13, true),
+        x[0].upsample_bilinear2d_with_scale(1.5, 0.6, false),
         x[0].pad_with_zeros(2, 3, 1)?.pad_with_same(1, 0, 5)?.roll(-9, 3),
     );
     let x = samples(&[&[3, 4, 5], &[4], &[4], &[4, 2, 3]]);
     coverage.check("group", &x[..3], |x| x[0].group_norm(2, Some(&x[1]), Some(&x[2]), 1e-5));
     coverage.check("batch", &x[..3], |x| x[0].batch_norm(Some(&x[1]), Some(&x[2]), 1e-5));
+    coverage.check("dilated", &x, |x| x[0].conv_transpose1d(&x[3], 1, 2, 1, 3, 2));
+    coverage.check("with a bias", &x[..1], |x| {
+        let weights = Weights::seeded(0, x[0].mesh()).to_dtype(DType::F64);
+        x[0].apply(&nn::Conv1d::new(4, 2, 2, nn::ConvOptions::new().stride(2), &weights)?)
+    });
     coverage.check("transposed", &x, |x| x[0].conv_transpose1d(&x[3], 2, 1, 3, 2, 2));
 }
 
@@ -370,6 +480,10 @@ fn every_registered_op_passes_the_checker() {
         contractions,
         views,
         indexing,
+        rearranging,
+        sorting,
+        masks,
+        einsums,
         generated,
         searches,
         graph_ops,

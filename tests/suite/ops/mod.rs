@@ -4,3 +4,4 @@ mod cases;
 mod costs;
 pub mod coverage;
 mod programs;
+mod sorting;

@@ -12,7 +12,7 @@ fn distances_pass_the_checker_with_every_option() {
     let batch =
         |rows: i64| Tensor::from_iter((0..rows).map(|row| row % 4 / 3), &Device::Cpu).unwrap();
     let inputs = [sample(&[11, 2], 1), sample(&[5, 2], 2), batch(11), batch(5)];
-    let checker = Checker::new().ranks(&[2, 4]);
+    let checker = Checker::new().order(2).ranks(&[2, 4]);
     for method in METHODS {
         let plain = SearchOptions::new().method(method);
         let periodic = plain.clone().periodic(&[0.7, f64::INFINITY]);

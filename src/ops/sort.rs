@@ -1,0 +1,222 @@
+//! A stable sort, and what is made of it.
+//!
+//! Along a sharded dim each rank sorts its share, and keeps what could be among the wanted. Many
+//! lines are then divided among the ranks. A few are instead cut exactly where the result's shares
+//! end, so that each value goes straight to its rank.
+
+use candle_core::shape::Dim;
+use candle_core::{D, DType, Shape, Tensor};
+
+use crate::comm::Communicator;
+use crate::dispatch::{Backward, Handler, Keep, Op, Outputs, call_many, check_numbers};
+use crate::error::{Error, Result, ensure};
+use crate::local::cast::cast;
+use crate::local::copy::{join, reshape};
+use crate::local::device::zeros;
+use crate::local::dims::with_len;
+use crate::local::ids::{id_tensor, tensor_ids};
+use crate::local::number::accumulator;
+use crate::local::order::{Order, key_bits};
+use crate::local::rows::{Rows, cut};
+use crate::local::sort::locate;
+use crate::register;
+use crate::sharding::{Along, Placement, ReduceOp, Split};
+use crate::tensor::{ShardTensor, Spec};
+
+/// The bits of a key that one round of the search for a cut settles.
+const DIGIT_BITS: u32 = 4;
+
+/// The first values along the last dim when it is sorted, and their indices as u32. Equal values
+/// keep their order, and NaN is the greatest.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Sort {
+    /// Whether the greatest comes first.
+    pub descending: bool,
+    /// How many values of each line are wanted.
+    pub len: usize,
+}
+
+impl Op for Sort {
+    const NAME: &str = "sort";
+
+    fn check(&self, inputs: &[&Spec]) -> Result<()> {
+        check_numbers(Self::NAME, inputs, 1)?;
+        let len = inputs[0].dims().last().copied().unwrap_or(0);
+        ensure!(u32::try_from(len).is_ok(), Self::NAME, "an index among {len} does not fit in u32");
+        Ok(())
+    }
+
+    fn outputs(&self, inputs: &[&Spec]) -> Option<Vec<(Shape, DType)>> {
+        let shape = Shape::from(inputs[0].dims().split_last()?.1).extend(&[self.len]);
+        Some(vec![(shape.clone(), inputs[0].dtype()), (shape, DType::U32)])
+    }
+
+    fn gradient(&self, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {
+        let (zeros, indices) = (backward.spec(0)?.zeros()?, backward.output(1)?);
+        backward.each(|_| zeros.scatter_add(indices, &backward.grad()?, D::Minus1))
+    }
+
+    fn keep(&self) -> Keep {
+        Keep::Outputs
+    }
+}
+
+fn sort(op: &Sort, inputs: &[&ShardTensor]) -> Result<Outputs> {
+    let (dim, order) = (inputs[0].rank() - 1, Order { descending: op.descending });
+    let x = inputs[0].reduced()?.in_order(dim)?;
+    let ids = cast(&x.spec.rows(dim)?.list(x.device())?, DType::U32)?;
+    let runs = order.sort([&x.local, &ids.broadcast_as(x.local.shape())?], op.len)?;
+    let split = x.sharding().sharded(dim);
+    let resized = |len: usize, split: Option<Split>| {
+        let sharding =
+            split.into_iter().fold(x.sharding().clone(), |all, one| all.with_split(dim, one));
+        Spec::new(with_len(x.dims(), dim, len), x.dtype(), x.mesh(), sharding)
+    };
+    let changed = split.filter(|_| op.len < x.dims()[dim]);
+    let result = resized(op.len, changed.map(|(_, split)| Split::even(op.len, split.parts())))?;
+    let Some((axis, split)) = split.filter(|(_, split)| split.parts() > 1) else {
+        return Ok(wrap(runs, &result)?.into());
+    };
+    let is_free =
+        |&other: &usize| x.sharding().axis_of(other).is_none() && x.dims()[other] >= split.parts();
+    let Some(lines) = (0..dim).filter(is_free).max_by_key(|&other| x.dims()[other]) else {
+        return Ok(wrap(by_cuts(order, runs, &result, axis)?, &result)?.into());
+    };
+    let kept =
+        Split::from_shares(&Vec::from_iter(split.shares().iter().map(|&len| len.min(op.len))));
+    let by_lines = x.sharding().with(axis, Along::bare(Placement::Shard(lines)));
+    let [values, ids] = wrap(runs, &resized(kept.len(), Some(kept))?)?;
+    let (values, ids) = (values.redistribute(&by_lines)?, ids.redistribute(&by_lines)?);
+    let sorted = order.sort([&values.local, &ids.local], op.len)?;
+    let [values, ids] = wrap(sorted, &result.with_sharding(Sort::NAME, by_lines)?)?;
+    Ok([values.moved(&result)?, ids.redistribute(result.sharding())?].into())
+}
+
+register!(Handler::new("merge", sort));
+
+fn wrap([values, ids]: [Tensor; 2], spec: &Spec) -> Result<[ShardTensor; 2]> {
+    let of_ids = Spec::new(spec.shape(), DType::U32, spec.mesh(), spec.sharding())?;
+    Ok([ShardTensor::from_share(values, spec.clone())?, ShardTensor::from_share(ids, of_ids)?])
+}
+
+/// This rank's share of `result`, from its sorted run of each line.
+fn by_cuts(order: Order, runs: [Tensor; 2], result: &Spec, axis: usize) -> Result<[Tensor; 2]> {
+    let (comm, dims) = (result.mesh().axis_comm(axis)?, result.local_shape().dims());
+    let (dim, split) = result.axes()[axis].sharded().expect("the axis splits the last dim");
+    let (lines, len) = (dims[..dim].iter().product(), runs[0].dims()[dim]);
+    let mut merged = [Vec::new(), Vec::new()];
+    for line in 0..lines {
+        let line = |x: &Tensor| {
+            reshape(&Rows::Range(line..line + 1).select(&reshape(x, &[lines, len])?, 0)?, &[len])
+        };
+        let (values, ids) = (line(&runs[0])?, line(&runs[1])?);
+        let cuts =
+            find_cuts(comm, &order.keys(&values)?, key_bits(values.dtype()), split.offsets())?;
+        let trade = |run: &Tensor| join(&comm.all_to_all(&cut(run, &cuts)?)?, 0);
+        let sorted = order.sort([&trade(&values)?, &trade(&ids)?], usize::MAX)?;
+        merged.iter_mut().zip(sorted).for_each(|(all, line)| all.push(line));
+    }
+    let share = |at: usize| match lines {
+        0 => zeros(dims, runs[at].dtype(), comm.device()),
+        _ => reshape(&join(&merged[at], 0)?, dims),
+    };
+    Ok([share(0)?, share(1)?])
+}
+
+/// For each of `places` in the merger of all ranks' ascending keys, how many of this rank's come
+/// before it. Equal keys are in the order of their ranks.
+fn find_cuts(
+    comm: &Communicator,
+    keys: &Tensor,
+    bits: u32,
+    places: &[usize],
+) -> Result<Vec<usize>> {
+    // The key at a place is the greatest that has no more keys below it than that.
+    let mut found = vec![0; places.len()];
+    for shift in (0..bits).step_by(DIGIT_BITS as usize).rev() {
+        let digits =
+            |&key: &usize| (1..1 << DIGIT_BITS).map(move |digit: usize| key | digit << shift);
+        let below = locate(keys, &Vec::from_iter(found.iter().flat_map(digits)))?;
+        let below =
+            tensor_ids(&comm.all_reduce(&id_tensor(&below, comm.device())?, ReduceOp::Sum)?)?;
+        for ((key, place), below) in
+            found.iter_mut().zip(places).zip(below.chunks((1 << DIGIT_BITS) - 1))
+        {
+            *key |= below.partition_point(|below| below <= place) << shift;
+        }
+    }
+    let after = Vec::from_iter(found.iter().map(|key| key.wrapping_add(1)));
+    let ends = locate(keys, &after)?.into_iter().zip(after);
+    let ends = ends.map(|(end, after)| if after == 0 { keys.elem_count() } else { end });
+    let equal = Vec::from_iter(locate(keys, &found)?.into_iter().zip(ends));
+    let all = comm.all_gather_object(Sort::NAME, &equal)?;
+    let cut = |(at, place): (usize, &usize)| {
+        let of_rank = |(rank, equal): (usize, &Vec<(usize, usize)>)| {
+            if rank < comm.rank() { equal[at].1 } else { equal[at].0 }
+        };
+        let (before, (start, end)) = (all.iter().enumerate().map(of_rank).sum(), equal[at]);
+        end.min(start + place.saturating_sub(before))
+    };
+    Ok(places.iter().enumerate().map(cut).collect())
+}
+
+impl ShardTensor {
+    /// The first `len` values along a dim when it is sorted, and their indices.
+    #[track_caller]
+    pub(super) fn sorted(&self, dim: usize, descending: bool, len: usize) -> Result<(Self, Self)> {
+        let swap = |x: &Self| {
+            if dim + 1 == x.rank() { Ok(x.clone()) } else { x.transpose(dim, D::Minus1) }
+        };
+        match &call_many(Sort { descending, len }, &[&swap(self)?])?[..] {
+            [values, indices] => Ok((swap(values)?, swap(indices)?)),
+            _ => Err(Error::invalid(Sort::NAME, "a handler must give two tensors")),
+        }
+    }
+
+    /// The values sorted along the last dim, and their indices as u32. Equal values keep their
+    /// order, and NaN is the greatest. If the dim is sharded, communicates the values and indices
+    /// that change rank.
+    #[track_caller]
+    pub fn sort_last_dim(&self, ascending: bool) -> Result<(Self, Self)> {
+        let dim = self.dim_index(Sort::NAME, D::Minus1)?;
+        self.sorted(dim, !ascending, self.dims()[dim])
+    }
+
+    /// The indices of [`sort_last_dim`](Self::sort_last_dim), and communicates as that does.
+    #[track_caller]
+    pub fn arg_sort_last_dim(&self, ascending: bool) -> Result<Self> {
+        Ok(self.sort_last_dim(ascending)?.1)
+    }
+
+    /// The `k` greatest values along a dim, from the greatest, and their indices as i64. Of equal
+    /// values the first wins. If the dim is sharded, communicates up to `k` of each line from each rank.
+    #[track_caller]
+    pub fn topk(&self, k: usize, dim: impl Dim) -> Result<(Self, Self)> {
+        let (dim, dims) = (self.dim_index("topk", dim)?, self.dims());
+        ensure!(k <= dims[dim], "topk", "k = {k}, but dim {dim} of {dims:?} has fewer rows");
+        let (values, indices) = self.sorted(dim, true, k)?;
+        Ok((values, indices.to_dtype(DType::I64)?))
+    }
+
+    /// The value below which a fraction `q` of a dim lies, interpolated linearly, or NaN if there is
+    /// one. The dim is dropped. Communicates as [`sort_last_dim`](Self::sort_last_dim).
+    #[track_caller]
+    pub fn quantile(&self, q: f64, dim: impl Dim) -> Result<Self> {
+        const OP: &str = "quantile";
+        let (dim, dims, dtype) = (self.dim_index(OP, dim)?, self.dims(), self.dtype());
+        ensure!((0. ..=1.).contains(&q), OP, "q must be from 0 to 1, but is {q}");
+        ensure!(dtype.is_float(), OP, "needs floats, but got {dtype:?}");
+        ensure!(dims[dim] > 0, OP, "dim {dim} of {dims:?} has no elements");
+        let (sorted, last) = (self.sorted(dim, false, dims[dim])?.0, dims[dim] - 1);
+        let row = |row: usize| sorted.get_on_dim(dim, row)?.to_dtype(accumulator(dtype));
+        let place = q * last as f64;
+        let mut value = row(place as usize)?;
+        if place.fract() > 0. {
+            let next = row(place as usize + 1)?;
+            value = (value * (1. - place.fract()))?.add(&(next * place.fract())?)?;
+        }
+        let greatest = row(last)?;
+        greatest.eq(&greatest)?.where_cond(&value, &greatest)?.to_dtype(dtype)
+    }
+}
