@@ -116,10 +116,24 @@ impl Error {
 
 impl From<candle_core::Error> for Error {
     fn from(error: candle_core::Error) -> Self {
-        // A backtrace in the message would bury the cause, on every rank.
         match error {
-            candle_core::Error::WithBacktrace { inner, .. } => Self::Candle(*inner),
+            // A backtrace in the message would bury the cause, on every rank.
+            candle_core::Error::WithBacktrace { inner, .. } => Self::from(*inner),
+            candle_core::Error::Io(error) => {
+                error.downcast().unwrap_or_else(|error| Self::Candle(error.into()))
+            }
             error => Self::Candle(error),
+        }
+    }
+}
+
+/// Converting it back gives the same error.
+impl From<Error> for candle_core::Error {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Candle(error) => error,
+            // No other variant both shows an error as it is and gives it back.
+            error => Self::Io(std::io::Error::other(error)),
         }
     }
 }

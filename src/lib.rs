@@ -8,6 +8,7 @@
 mod autograd;
 pub mod checkpoint;
 pub mod comm;
+pub mod compat;
 mod disk;
 pub mod dispatch;
 mod error;
@@ -55,6 +56,7 @@ pub mod search {
 /// The pages whose code `cargo test` compiles and runs.
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/candle-models.md")]
 #[doc = include_str!("../docs/checkpoints.md")]
 #[doc = include_str!("../docs/concepts.md")]
 #[doc = include_str!("../docs/embedding.md")]

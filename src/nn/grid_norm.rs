@@ -45,14 +45,8 @@ impl Module for GroupNorm {
 pub struct BatchNorm {
     weight: Param,
     bias: Param,
-    running: [Param; 2],
-    eps: f64,
-    momentum: f64,
+    running: Running,
     training: Arc<AtomicBool>,
-    /// Under which the world counts this layer's calls.
-    source: u64,
-    /// The last call that updated the statistics. Recomputing a call must not do so again.
-    updated: Arc<AtomicU64>,
 }
 
 impl BatchNorm {
@@ -62,22 +56,65 @@ impl BatchNorm {
         Ok(Self {
             weight: param("weight", 1.)?,
             bias: param("bias", 0.)?,
-            running: [
-                weights.statistic(channels, "running_mean", 0.)?,
-                weights.statistic(channels, "running_var", 1.)?,
-            ],
-            eps,
-            momentum: 0.1,
+            running: Running::new(Running::params(channels, weights)?, eps, 0.1),
             training: weights.training.clone(),
-            source: tape::next_id(),
-            updated: Arc::default(),
         })
     }
 
     /// Sets the weight of a new batch in the running statistics.
     #[must_use]
     pub fn momentum(self, momentum: f64) -> Self {
-        Self { momentum, ..self }
+        Self { running: Running { momentum, ..self.running }, ..self }
+    }
+}
+
+impl Module for BatchNorm {
+    #[track_caller]
+    fn forward(&self, x: &ShardTensor) -> Result<ShardTensor> {
+        let (weight, bias) = (self.weight.tensor(), self.bias.tensor());
+        self.running.normalize(x, Some([&weight, &bias]), self.training.load(Ordering::Relaxed))
+    }
+}
+
+/// The running statistics of a batch norm.
+#[derive(Clone, Debug)]
+pub(crate) struct Running {
+    /// The mean and the variance.
+    params: [Param; 2],
+    pub eps: f64,
+    pub momentum: f64,
+    /// Under which the world counts this layer's calls.
+    source: u64,
+    /// The last call that updated the statistics. Recomputing a call must not do so again.
+    updated: Arc<AtomicU64>,
+}
+
+fn wide(x: &ShardTensor) -> Result<ShardTensor> {
+    x.to_dtype(accumulator(x.dtype()))
+}
+
+impl Running {
+    pub fn params(channels: usize, weights: &Weights) -> Result<[Param; 2]> {
+        let mean = weights.statistic(channels, "running_mean", 0.)?;
+        Ok([mean, weights.statistic(channels, "running_var", 1.)?])
+    }
+
+    pub fn new(params: [Param; 2], eps: f64, momentum: f64) -> Self {
+        Self { params, eps, momentum, source: tape::next_id(), updated: Arc::default() }
+    }
+
+    /// A batch norm, perhaps with a weight and a bias.
+    #[track_caller]
+    pub fn normalize(
+        &self,
+        x: &ShardTensor,
+        affine: Option<[&ShardTensor; 2]>,
+        training: bool,
+    ) -> Result<ShardTensor> {
+        let [weight, bias] =
+            x.or_neutral("batch_norm", affine.map(|x| x[0]), affine.map(|x| x[1]))?;
+        let inputs = [&wide(x)?, &wide(&weight)?, &wide(&bias)?];
+        if training { self.train(inputs)? } else { self.infer(inputs)? }.to_dtype(x.dtype())
     }
 
     fn train(&self, [x, weight, bias]: [&ShardTensor; 3]) -> Result<ShardTensor> {
@@ -92,17 +129,20 @@ impl BatchNorm {
         if self.updated.fetch_max(call, Ordering::Relaxed) < call {
             let count = (x.elem_count() / mean.elem_count()) as f64;
             for (running, new) in
-                self.running.iter().zip([mean, (variance * (count / (count - 1.)))?])
+                self.params.iter().zip([mean, (variance * (count / (count - 1.)))?])
             {
-                let old = (running.tensor().detach() * (1. - momentum))?;
-                running.set(&old.add(&(new * momentum)?)?)?;
+                let old = running.tensor().detach();
+                let mixed = (wide(&old)? * (1. - momentum))?.add(&(new * momentum)?)?;
+                running.set(&mixed.to_dtype(old.dtype())?)?;
             }
         }
         Ok(y)
     }
 
     fn infer(&self, [x, weight, bias]: [&ShardTensor; 3]) -> Result<ShardTensor> {
-        let [mean, variance] = self.running.each_ref().map(|running| running.tensor().detach());
+        let [mean, variance] =
+            self.params.each_ref().map(|running| wide(&running.tensor().detach()));
+        let (mean, variance) = (mean?, variance?);
         let channels = mean.elem_count();
         ensure!(
             x.dims().get(1) == Some(&channels),
@@ -115,15 +155,5 @@ impl BatchNorm {
         x.broadcast_sub(&along(mean)?)?
             .broadcast_mul(&along(scale)?)?
             .broadcast_add(&along(bias.clone())?)
-    }
-}
-
-impl Module for BatchNorm {
-    #[track_caller]
-    fn forward(&self, x: &ShardTensor) -> Result<ShardTensor> {
-        let wide = |x: &ShardTensor| x.to_dtype(accumulator(x.dtype()));
-        let inputs = [&wide(x)?, &wide(&self.weight.tensor())?, &wide(&self.bias.tensor())?];
-        let training = self.training.load(Ordering::Relaxed);
-        if training { self.train(inputs)? } else { self.infer(inputs)? }.to_dtype(x.dtype())
     }
 }

@@ -35,7 +35,7 @@ impl Param {
 
     /// A running statistic. It is in at least f32, and takes 16-bit values too, as the programs and
     /// checkpoints of release 1 have them.
-    pub(super) fn statistic(name: String, value: &ShardTensor) -> Result<Self> {
+    pub(crate) fn statistic(name: String, value: &ShardTensor) -> Result<Self> {
         Self::make(name, value, true)
     }
 
@@ -58,6 +58,10 @@ impl Param {
     /// Its name, such as `encoder.0.weight`.
     pub fn name(&self) -> &str {
         &self.0.name
+    }
+
+    pub(crate) fn is_statistic(&self) -> bool {
+        self.0.is_statistic
     }
 
     pub(super) fn id(&self) -> u64 {

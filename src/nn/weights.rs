@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use candle_core::{DType, Shape};
 use candle_nn::VarBuilder;
+use candle_nn::init::NormalOrUniform;
 use parking_lot::Mutex;
 
 use super::param::Param;
@@ -132,7 +133,7 @@ impl<'a> Weights<'a> {
     }
 
     /// The same for [a running statistic](Param::statistic).
-    pub(super) fn statistic(&self, len: usize, name: &str, value: f64) -> Result<Param> {
+    pub(crate) fn statistic(&self, len: usize, name: &str, value: f64) -> Result<Param> {
         self.to_dtype(accumulator(self.dtype)).make(
             len.into(),
             name,
@@ -182,6 +183,30 @@ impl<'a> Weights<'a> {
         made.params.push(param.clone());
         made.by_name.insert(name, param.clone());
         Ok(param)
+    }
+
+    /// The same, with no prefix.
+    pub(crate) fn root(&self) -> Self {
+        Self { prefix: String::new(), ..self.clone() }
+    }
+
+    pub(crate) fn prefix(&self) -> &str {
+        self.prefix.strip_suffix('.').unwrap_or_default()
+    }
+
+    pub(crate) fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    pub(crate) fn mesh(&self) -> &Mesh {
+        &self.mesh
+    }
+
+    /// Whether a parameter of this name has been made, or can be loaded.
+    pub(crate) fn contains(&self, name: &str) -> bool {
+        let name = format!("{}{name}", self.prefix);
+        matches!(&self.source, Source::Builder(builder) if builder.contains_tensor(&name))
+            || self.made.lock().by_name.contains_key(&name)
     }
 
     /// Every parameter made so far, in order.
@@ -246,6 +271,23 @@ impl Init {
     pub(super) fn for_fan_in(inputs: usize) -> Self {
         let bound = (inputs.max(1) as f64).sqrt().recip();
         Self::Uniform { lo: -bound, up: bound }
+    }
+
+    /// As candle starts a parameter of this shape.
+    pub(crate) fn from_hint(hint: candle_nn::Init, shape: &Shape) -> Self {
+        match hint {
+            candle_nn::Init::Const(value) => Self::Const(value),
+            candle_nn::Init::Uniform { lo, up } => Self::Uniform { lo, up },
+            candle_nn::Init::Randn { mean, stdev } => Self::Randn { mean, stdev },
+            candle_nn::Init::Kaiming { dist, fan, non_linearity } => {
+                let stdev = non_linearity.gain() / (fan.for_shape(shape).max(1) as f64).sqrt();
+                let bound = 3f64.sqrt() * stdev;
+                match dist {
+                    NormalOrUniform::Normal => Self::Randn { mean: 0., stdev },
+                    NormalOrUniform::Uniform => Self::Uniform { lo: -bound, up: bound },
+                }
+            }
+        }
     }
 
     fn hint(self) -> candle_nn::Init {

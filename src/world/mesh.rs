@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use super::view::World;
 use crate::comm::Communicator;
@@ -27,6 +27,16 @@ use crate::sharding::{Sharding, grid};
 /// ```
 #[derive(Clone)]
 pub struct Mesh(Arc<Inner>);
+
+/// A mesh, for as long as something else holds it.
+#[derive(Default)]
+pub(crate) struct WeakMesh(Weak<Inner>);
+
+impl WeakMesh {
+    pub fn upgrade(&self) -> Option<Mesh> {
+        self.0.upgrade().map(Mesh)
+    }
+}
 
 struct Inner {
     world: World,
@@ -195,6 +205,10 @@ impl Mesh {
         } else {
             Ok(())
         }
+    }
+
+    pub(crate) fn downgrade(&self) -> WeakMesh {
+        WeakMesh(Arc::downgrade(&self.0))
     }
 
     pub(crate) fn id(&self) -> u64 {

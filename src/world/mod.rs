@@ -14,4 +14,5 @@ pub(crate) use draws::LayerKey;
 pub use job::Job;
 pub use launcher::{Launcher, exit_code, launch};
 pub use mesh::Mesh;
+pub(crate) use mesh::WeakMesh;
 pub use view::World;

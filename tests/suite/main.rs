@@ -8,6 +8,7 @@ mod collectives;
 #[cfg(feature = "cli")]
 mod command_line;
 mod common;
+mod compat;
 mod endings;
 mod endurance;
 mod extension;
