@@ -1,12 +1,13 @@
 //! The cells of a simulation mesh.
 
+use std::ops::Range;
 use std::path::Path;
 
 use candle_core::DType;
 
 use super::Edges;
 use super::cell_kind::CellKind;
-use super::formats::{CellRun, fault};
+use super::formats::{Contents, fault};
 use super::team::{agree, even_share, join_parts, my_rows, row_group, sum_before};
 use crate::error::ensure;
 use crate::sharding::overlap;
@@ -25,8 +26,10 @@ pub struct Cells {
 }
 
 /// The cells of one rank.
-#[derive(Default)]
-struct Share {
+#[derive(Clone, Default)]
+pub(super) struct Share {
+    /// The number of its first cell.
+    first: usize,
     kinds: Vec<u8>,
     ends: Vec<usize>,
     corners: Vec<i64>,
@@ -44,9 +47,9 @@ impl Cells {
             "corners must be integers of shape [cells, 3 or more], not {dtype:?} of shape {dims:?}"
         );
         let mine = even_share(corners)?.to_dtype(DType::I64)?.flatten_all()?.to_vec1()?;
-        let (mut share, kind) = (Share::default(), CellKind::polygon(dims[1]));
-        let mut cells = my_rows(mesh, dims[0])?.zip(mine.chunks(dims[1]));
-        let added = cells.try_for_each(|(id, cell)| share.push(id, kind, cell, point_count));
+        let mut share = Share { first: my_rows(mesh, dims[0])?.start, ..Share::default() };
+        let kind = CellKind::polygon(dims[1]);
+        let added = mine.chunks(dims[1]).try_for_each(|cell| share.push(kind, cell, point_count));
         mesh.comm()?.settle(OP, added.err())?;
         share.join(mesh, point_count)
     }
@@ -55,6 +58,7 @@ impl Cells {
     pub(super) fn vertices(mesh: &Mesh, point_count: usize) -> Result<Self> {
         let mine = my_rows(mesh, point_count)?;
         let share = Share {
+            first: mine.start,
             kinds: vec![CellKind::vertices(1).0; mine.len()],
             ends: (1..=mine.len()).collect(),
             corners: mine.map(|id| id as i64).collect(),
@@ -62,26 +66,19 @@ impl Cells {
         share.join(mesh, point_count)
     }
 
+    /// The cells of a file, of which `ahead` may hold the caller's already.
     pub(super) fn read(
         mesh: &Mesh,
         path: &Path,
-        runs: &[CellRun],
-        point_count: usize,
+        contents: &Contents,
+        ahead: Option<&Share>,
     ) -> Result<Self> {
-        let mine = my_rows(mesh, runs.iter().map(|run| run.count).sum())?;
-        let (mut share, mut start) = (Share::default(), 0);
-        let read = runs.iter().try_for_each(|run| {
-            let rows = overlap(&mine, &(start..start + run.count));
-            start += run.count;
-            if rows.is_empty() {
-                return Ok(());
-            }
-            (run.read)(rows, &mut |kind, cell| {
-                share.push(mine.start + share.kinds.len(), kind, cell, point_count).map_err(fault)
-            })
-        });
-        agree(mesh, path, read)?;
-        share.join(mesh, point_count)
+        let mine = my_rows(mesh, contents.cell_count())?;
+        let share = match ahead.filter(|share| share.rows() == mine) {
+            Some(share) => Ok(share.clone()),
+            None => Share::read(contents, mine),
+        };
+        agree(mesh, path, share)?.join(mesh, contents.point_count())
     }
 
     /// The number of cells. Does not communicate.
@@ -112,13 +109,27 @@ impl Cells {
 }
 
 impl Share {
-    fn push(
-        &mut self,
-        id: usize,
-        kind: CellKind,
-        cell: &[i64],
-        point_count: usize,
-    ) -> Result<(), String> {
+    pub fn read(contents: &Contents, mine: Range<usize>) -> std::io::Result<Self> {
+        let (mut share, mut start) = (Self { first: mine.start, ..Self::default() }, 0);
+        let point_count = contents.point_count();
+        for run in &contents.cells {
+            let rows = overlap(&mine, &(start..start + run.count));
+            start += run.count;
+            if !rows.is_empty() {
+                (run.read)(rows, &mut |kind, cell| {
+                    share.push(kind, cell, point_count).map_err(fault)
+                })?;
+            }
+        }
+        Ok(share)
+    }
+
+    fn rows(&self) -> Range<usize> {
+        self.first..self.first + self.kinds.len()
+    }
+
+    fn push(&mut self, kind: CellKind, cell: &[i64], point_count: usize) -> Result<(), String> {
+        let id = self.rows().end;
         kind.check(cell, point_count).map_err(|reason| format!("cell {id}: {reason}"))?;
         self.kinds.push(kind.0);
         self.corners.extend(cell);

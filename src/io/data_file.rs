@@ -4,11 +4,13 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use candle_core::DType;
+use parking_lot::Mutex;
 
-use super::formats::{self, Array, Contents};
+use super::cells::Share;
+use super::formats::{Array, Contents};
+use super::read_ahead::{ReadAhead, Request, Requests};
 use super::team::{agree, join_rows, my_rows};
 use super::{Cells, Edges, ReadOptions};
-use crate::disk::refresh;
 use crate::{Error, Mesh, Result, ShardTensor, Sharding};
 
 /// An open file of points, tensors, cells or edges, in the format that its extension names.
@@ -20,6 +22,8 @@ pub struct DataFile {
     mesh: Mesh,
     contents: Contents,
     node_count: Option<usize>,
+    cells_ahead: Option<Share>,
+    requests: Mutex<Requests>,
 }
 
 impl DataFile {
@@ -30,17 +34,29 @@ impl DataFile {
 
     /// Like [`open`](Self::open), with options for delimited text. Communicates.
     pub fn open_with(path: impl AsRef<Path>, mesh: &Mesh, options: &ReadOptions) -> Result<Self> {
-        let path = path.as_ref().to_owned();
-        refresh(&path);
-        let contents = agree(mesh, &path, formats::open(&path, options))?;
-        let file = Self { path, mesh: mesh.clone(), contents, node_count: options.node_count };
-        let outlines = mesh.comm()?.all_gather_object("open", &file.contents.outline())?;
+        Self::open_ahead(ReadAhead::new(path.as_ref(), options, &Requests::default(), 0, 1), mesh)
+    }
+
+    /// Like [`open_with`](Self::open_with), but the methods take what was read ahead, and read only
+    /// the rest. Ranks communicate as they do without it.
+    pub(crate) fn open_ahead(ahead: ReadAhead, mesh: &Mesh) -> Result<Self> {
+        let ReadAhead { path, node_count, contents, cells } = ahead;
+        let contents = agree(mesh, &path, contents)?;
+        let (mesh, requests) = (mesh.clone(), Mutex::default());
+        let file = Self { path, mesh, contents, node_count, cells_ahead: cells, requests };
+        let outlines = file.mesh.comm()?.all_gather_object("open", &file.contents.outline())?;
         match outlines.iter().position(|outline| *outline != outlines[0]) {
             Some(rank) => {
                 Err(file.fault(format!("ranks 0 and {rank} see different files under this name")))
             }
             None => Ok(file),
         }
+    }
+
+    /// What has been asked of this file so far.
+    #[allow(dead_code)]
+    pub(crate) fn requests(&self) -> Requests {
+        self.requests.lock().clone()
     }
 
     /// What had to be assumed or left out to read the file, for the user to see. Does not communicate.
@@ -61,6 +77,11 @@ impl DataFile {
     /// The names that [`field`](Self::field) takes. Does not communicate.
     pub fn field_names(&self) -> Vec<&str> {
         self.contents.fields.iter().map(|(name, _)| name.as_str()).collect()
+    }
+
+    /// The names that [`cell_field`](Self::cell_field) takes. Does not communicate.
+    pub fn cell_field_names(&self) -> Vec<&str> {
+        self.contents.cell_fields.iter().map(|(name, _)| name.as_str()).collect()
     }
 
     /// The coordinates, one row a point. Integers become f64. Communicates.
@@ -85,13 +106,29 @@ impl DataFile {
         self.read(self.named(name)?, None)
     }
 
+    /// The values that each of a VTK file's [`cells`](Self::cells) has under a name. A field of one
+    /// component is a vector. Communicates.
+    pub fn cell_field(&self, name: &str) -> Result<ShardTensor> {
+        self.note(Request::CellField(name.into()));
+        let missing = || {
+            let (cells, points) = (self.cell_field_names(), self.field_names());
+            self.fault(format!(
+                "no cell field is named {name:?}; the cells have {cells:?}, and the points {points:?}"
+            ))
+        };
+        self.read(self.contents.cell_field(name).ok_or_else(missing)?, None)
+    }
+
     /// The cells of a mesh. A cloud has none. Communicates.
     pub fn cells(&self) -> Result<Cells> {
-        Cells::read(&self.mesh, &self.path, &self.contents.cells, self.main()?.rows())
+        self.note(Request::Cells);
+        self.contents.points.as_ref().ok_or_else(|| self.without_points())?;
+        Cells::read(&self.mesh, &self.path, &self.contents, self.cells_ahead.as_ref())
     }
 
     /// A graph's edges in the file's order, or those of a mesh's [`cells`](Cells::edges). Communicates.
     pub fn edges(&self) -> Result<Edges> {
+        self.note(Request::Edges);
         match &self.contents.edges {
             Some(rows) => Edges::read(&self.mesh, &self.path, rows, self.node_count),
             None if self.has_edges() => self.cells()?.edges(),
@@ -99,21 +136,33 @@ impl DataFile {
         }
     }
 
+    fn note(&self, request: Request) {
+        self.requests.lock().0.insert(request);
+    }
+
     fn main(&self) -> Result<&Array> {
-        self.contents.points.as_ref().ok_or_else(|| match self.contents.edges {
+        self.note(Request::Points);
+        self.contents.points.as_ref().ok_or_else(|| self.without_points())
+    }
+
+    fn without_points(&self) -> Error {
+        match self.contents.edges {
             Some(_) => self.fault("a graph, which has no coordinates"),
             None => self.fault(format!(
                 "no tensor is named \"points\"; name one of {:?}",
                 self.field_names()
             )),
-        })
+        }
     }
 
     fn named(&self, name: &str) -> Result<&Array> {
-        let found = self.contents.fields.iter().find(|field| field.0 == name);
-        let missing =
-            || self.fault(format!("nothing is named {name:?}; there are {:?}", self.field_names()));
-        found.map(|field| &field.1).ok_or_else(missing)
+        self.note(Request::Field(name.into()));
+        self.contents.field(name).ok_or_else(|| match self.contents.cell_field(name) {
+            Some(_) => self.fault(format!("{name:?} is a field of the cells, not of the points")),
+            None => {
+                self.fault(format!("nothing is named {name:?}; there are {:?}", self.field_names()))
+            }
+        })
     }
 
     fn as_points(&self, array: &Array) -> Result<ShardTensor> {

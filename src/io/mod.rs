@@ -27,6 +27,7 @@ mod edges;
 mod formats;
 mod options;
 mod output;
+mod read_ahead;
 mod team;
 mod write;
 
@@ -34,4 +35,6 @@ pub use cells::Cells;
 pub use data_file::DataFile;
 pub use edges::Edges;
 pub use options::{DecimalMark, ReadOptions};
+#[allow(unused_imports)]
+pub(crate) use read_ahead::{ReadAhead, Requests};
 pub use write::{write_safetensors, write_vtu};

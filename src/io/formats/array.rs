@@ -2,7 +2,7 @@
 
 use std::io::{ErrorKind, Result};
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use candle_core::{DType, Device, Tensor};
 use half::{bf16, f16};
@@ -19,6 +19,8 @@ pub struct Array {
     pub shape: Vec<usize>,
     pub dtype: DType,
     read: Arc<ReadRows>,
+    /// Rows that were read ahead.
+    held: Arc<OnceLock<(Range<usize>, Tensor)>>,
 }
 
 impl Array {
@@ -30,7 +32,7 @@ impl Array {
         read: impl Fn(Range<usize>, &mut Values) -> Result<()> + Send + Sync + 'static,
     ) -> Self {
         let (shape, read) = (shape.into(), Arc::new(read));
-        Self { shape, dtype, read }
+        Self { shape, dtype, read, held: Arc::default() }
     }
 
     /// The size of the first dim. A scalar is one row.
@@ -38,7 +40,17 @@ impl Array {
         self.shape.first().copied().unwrap_or(1)
     }
 
+    /// Reads rows now, for a later [`read`](Self::read) of the same ones, which also reports any fault.
+    pub fn hold(&self, rows: Range<usize>) {
+        if let Ok(tensor) = self.read(rows.clone()) {
+            self.held.get_or_init(|| (rows, tensor));
+        }
+    }
+
     pub fn read(&self, rows: Range<usize>) -> Result<Tensor> {
+        if let Some((_, tensor)) = self.held.get().filter(|(held, _)| *held == rows) {
+            return Ok(tensor.clone());
+        }
         let mut shape = self.shape.clone();
         if let Some(first) = shape.first_mut() {
             *first = rows.len();

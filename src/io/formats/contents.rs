@@ -16,6 +16,8 @@ pub struct Contents {
     pub fields: Vec<(String, Array)>,
     /// The cells of a mesh, in runs that follow each other.
     pub cells: Vec<CellRun>,
+    /// Named values, one row a cell.
+    pub cell_fields: Vec<(String, Array)>,
     /// The edges of a graph.
     pub edges: Option<EdgeRows>,
     /// What had to be assumed or left out.
@@ -23,13 +25,30 @@ pub struct Contents {
 }
 
 impl Contents {
+    pub fn field(&self, name: &str) -> Option<&Array> {
+        self.fields.iter().find(|field| field.0 == name).map(|field| &field.1)
+    }
+
+    pub fn cell_field(&self, name: &str) -> Option<&Array> {
+        self.cell_fields.iter().find(|field| field.0 == name).map(|field| &field.1)
+    }
+
+    pub fn point_count(&self) -> usize {
+        self.points.as_ref().map_or(0, Array::rows)
+    }
+
+    pub fn cell_count(&self) -> usize {
+        self.cells.iter().map(|run| run.count).sum()
+    }
+
     /// A hash of the names, shapes and dtypes, which decide how ranks communicate.
     pub fn outline(&self) -> u64 {
         let describe = |array: &Array| (array.shape.clone(), array.dtype);
-        let fields = self.fields.iter().map(|(name, array)| (name, describe(array)));
+        let fields = self.fields.iter().chain(&self.cell_fields);
+        let fields = fields.map(|(name, array)| (name, describe(array)));
         let outline = (
             self.points.as_ref().map(describe),
-            fields.collect::<Vec<_>>(),
+            (self.fields.len(), fields.collect::<Vec<_>>()),
             self.cells.iter().map(|run| run.count).collect::<Vec<_>>(),
             self.edges.as_ref().map(|edges| (describe(&edges.ends), edges.nodes)),
         );
