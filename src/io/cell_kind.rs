@@ -23,6 +23,16 @@ const HEXAHEDRON: Sides = &[
 const WEDGE: Sides = &[[0, 1], [1, 2], [2, 0], [3, 4], [4, 5], [5, 3], [0, 3], [1, 4], [2, 5]];
 #[rustfmt::skip]
 const PYRAMID: Sides = &[[0, 1], [1, 2], [2, 3], [3, 0], [0, 4], [1, 4], [2, 4], [3, 4]];
+#[rustfmt::skip]
+const PENTAGONAL_PRISM: Sides = &[
+    [0, 1], [1, 2], [2, 3], [3, 4], [4, 0], [5, 6], [6, 7], [7, 8], [8, 9], [9, 5],
+    [0, 5], [1, 6], [2, 7], [3, 8], [4, 9],
+];
+#[rustfmt::skip]
+const HEXAGONAL_PRISM: Sides = &[
+    [0, 1], [1, 2], [2, 3], [3, 4], [4, 5], [5, 0], [6, 7], [7, 8], [8, 9], [9, 10], [10, 11], [11, 6],
+    [0, 6], [1, 7], [2, 8], [3, 9], [4, 10], [5, 11],
+];
 
 /// How the points of a cell are joined.
 enum Shape {
@@ -42,7 +52,21 @@ enum Shape {
     },
 }
 
+/// The faces of the polyhedron that a list starts with, and the rest of the list. A polyhedron is
+/// the number of its faces, and then each face's number of points and the points.
+pub(super) fn faces_of(list: &[i64]) -> Option<(Vec<&[i64]>, &[i64])> {
+    let (&count, mut rest) = list.split_first().filter(|(count, _)| **count > 0)?;
+    let face = |_| {
+        let size = usize::try_from(*rest.split_off_first()?).ok()?;
+        rest.split_off(..size)
+    };
+    Some(((0..count).map(face).collect::<Option<_>>()?, rest))
+}
+
 impl CellKind {
+    /// Its sides are those of its [faces](faces_of).
+    pub const POLYHEDRON: Self = Self(42);
+
     pub fn vertices(points: usize) -> Self {
         Self(if points == 1 { 1 } else { 2 })
     }
@@ -80,6 +104,8 @@ impl CellKind {
             12 => linear(8, HEXAHEDRON),
             13 => linear(6, WEDGE),
             14 => linear(5, PYRAMID),
+            15 => linear(10, PENTAGONAL_PRISM),
+            16 => linear(12, HEXAGONAL_PRISM),
             21 => quadratic(3, 2, LINE),
             22 => quadratic(6, 3, TRIANGLE),
             23 => quadratic(8, 4, QUAD),
@@ -116,6 +142,14 @@ impl CellKind {
         match cell.iter().find(|&&id| id < 0 || id as usize >= nodes) {
             Some(id) => Err(format!("there is no point {id} among the {nodes}, counted from 0")),
             None => Ok(()),
+        }
+    }
+
+    /// The points of a checked cell, without those beyond what its kind needs.
+    pub fn used(self, cell: &[i64]) -> &[i64] {
+        match self.shape() {
+            Some(Shape::Linear { points, .. } | Shape::Quadratic { points, .. }) => &cell[..points],
+            _ => cell,
         }
     }
 

@@ -116,7 +116,8 @@ impl DataFile {
                 "no cell field is named {name:?}; the cells have {cells:?}, and the points {points:?}"
             ))
         };
-        self.read(self.contents.cell_field(name).ok_or_else(missing)?, None)
+        let found = self.contents.cell_field(name);
+        self.read(found.ok_or_else(|| self.refusal(name).unwrap_or_else(missing))?, None)
     }
 
     /// The cells of a mesh. A cloud has none. Communicates.
@@ -159,10 +160,16 @@ impl DataFile {
         self.note(Request::Field(name.into()));
         self.contents.field(name).ok_or_else(|| match self.contents.cell_field(name) {
             Some(_) => self.fault(format!("{name:?} is a field of the cells, not of the points")),
-            None => {
+            None => self.refusal(name).unwrap_or_else(|| {
                 self.fault(format!("nothing is named {name:?}; there are {:?}", self.field_names()))
-            }
+            }),
         })
+    }
+
+    /// Why an array of this name was left out, if one was.
+    fn refusal(&self, name: &str) -> Option<Error> {
+        let (_, reason) = self.contents.refused.iter().find(|refused| refused.0 == name)?;
+        Some(self.fault(format!("{name:?} cannot be read: {reason}")))
     }
 
     fn as_points(&self, array: &Array) -> Result<ShardTensor> {

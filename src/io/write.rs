@@ -7,7 +7,7 @@ use std::path::Path;
 use candle_core::DType;
 use safetensors::tensor::{Metadata, TensorInfo};
 
-use super::Cells;
+use super::cells::{Cells, Polyhedra};
 use super::formats::{safetensors_dtype, xml_type};
 use super::output::{Piece, write_pieces};
 use super::team::{even_share, join_rows};
@@ -51,8 +51,9 @@ pub fn write_safetensors(path: impl AsRef<Path>, tensors: &[(&str, &ShardTensor)
 /// Writes points, with their fields and cells, to a VTU file for ParaView. Communicates.
 ///
 /// `points` has up to three coordinates, and each field one row a point. Both are written in their
-/// global order, whatever their split. Without `cells`, each point is a cell. The file appears
-/// whole or not at all, and its bytes do not depend on the ranks or the shardings.
+/// global order, whatever their split. Without `cells`, each point is a cell. Fields of the cells
+/// come by [`Cells::with_field`]. The file appears whole or not at all, and its bytes do not depend
+/// on the ranks or the shardings.
 #[track_caller]
 pub fn write_vtu(
     path: impl AsRef<Path>,
@@ -64,19 +65,7 @@ pub fn write_vtu(
     let dims = points.dims();
     ensure!(matches!(dims, [_, 1..=3]), OP, "points need the shape [points, 1 to 3], not {dims:?}");
     let count = dims[0];
-    check_names(OP, fields, |name| !name.is_empty() && !name.contains(char::is_control))?;
-    for (name, field) in fields {
-        let fits = field
-            .dims()
-            .split_first()
-            .is_some_and(|(&rows, rest)| rows == count && !rest.contains(&0));
-        ensure!(
-            fits,
-            OP,
-            "the field {name:?} has the shape {:?}, but there are {count} points",
-            field.dims()
-        );
-    }
+    let point_data = vtk_fields(OP, fields, count, "points")?;
     let cells =
         cells.map_or_else(|| Cells::vertices(points.mesh(), count), |cells| Ok(cells.clone()))?;
     ensure!(
@@ -86,19 +75,21 @@ pub fn write_vtu(
         cells.point_count
     );
 
-    let fields = fields.iter().map(|&(name, field)| Ok((name, for_vtk(field, None)?)));
-    let sections = [
-        ("PointData", fields.collect::<Result<Vec<_>>>()?),
-        ("Points", vec![("Points", for_vtk(points, Some(3))?)]),
-        (
-            "Cells",
-            vec![
-                ("connectivity", cells.corners.clone()),
-                ("offsets", cells.ends.clone()),
-                ("types", cells.kinds.clone()),
-            ],
-        ),
+    let cell_fields = Vec::from_iter(cells.fields.iter().map(|(name, field)| (&**name, field)));
+    let cell_data = vtk_fields(OP, &cell_fields, cells.count(), "cells")?;
+
+    let mut lists = vec![
+        ("connectivity", cells.corners.clone()),
+        ("offsets", cells.ends.clone()),
+        ("types", cells.kinds.clone()),
     ];
+    // The layout from before VTK 9.4, which every version reads.
+    if let Some(Polyhedra { faces, ends }) = cells.polyhedra.clone() {
+        lists.extend([("faces", faces), ("faceoffsets", ends)]);
+    }
+    let mut sections = vec![("PointData", point_data)];
+    sections.extend((!cell_data.is_empty()).then_some(("CellData", cell_data)));
+    sections.extend([("Points", vec![("Points", for_vtk(points, Some(3))?)]), ("Cells", lists)]);
     let mut xml = format!(
         "<?xml version=\"1.0\"?>\n\
          <VTKFile type=\"UnstructuredGrid\" version=\"1.0\" byte_order=\"LittleEndian\" header_type=\"UInt64\">\n\
@@ -124,6 +115,26 @@ pub fn write_vtu(
     pieces.insert(0, Piece::Bytes(xml.into()));
     pieces.push(Piece::Bytes("\n</AppendedData>\n</VTKFile>\n".into()));
     write_pieces(OP, path.as_ref(), points.mesh(), &pieces)
+}
+
+/// Checks the fields of `count` points or cells, and gives them dtypes that VTK has.
+#[track_caller]
+fn vtk_fields<'a>(
+    op: &'static str,
+    fields: &[(&'a str, &ShardTensor)],
+    count: usize,
+    owners: &str,
+) -> Result<Vec<(&'a str, ShardTensor)>> {
+    check_names(op, fields, |name| !name.is_empty() && !name.contains(char::is_control))?;
+    for (name, field) in fields {
+        let dims = field.dims();
+        ensure!(
+            dims.split_first().is_some_and(|(&rows, rest)| rows == count && !rest.contains(&0)),
+            op,
+            "the field {name:?} has the shape {dims:?}, but there are {count} {owners}"
+        );
+    }
+    fields.iter().map(|&(name, field)| Ok((name, for_vtk(field, None)?))).collect()
 }
 
 /// VTK has no floats below 32 bits, and its points have three coordinates.

@@ -33,6 +33,8 @@ struct Summary {
     min: Option<Vec<f64>>,
     max: Option<Vec<f64>>,
     fields: Vec<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    cell_fields: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     shape: Option<Vec<usize>>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -55,7 +57,8 @@ impl Info {
             if self.edge_list { ReadOptions::new().edge_list() } else { ReadOptions::new() };
         let file = self.input.open(&self.file, world, options)?;
         let fields = file.field_names().into_iter().map(String::from).collect();
-        let mut summary = Summary { fields, ..Summary::default() };
+        let cell_fields = file.cell_field_names().into_iter().map(String::from).collect();
+        let mut summary = Summary { fields, cell_fields, ..Summary::default() };
 
         let tensor = match &self.input.tensor {
             Some(name) => Some(file.field(name)?),
@@ -105,6 +108,7 @@ impl fmt::Display for Summary {
             ("source nodes", show(&self.source_nodes)),
             ("edges", show(&self.edges)),
             ("fields", Some(format!("{:?}", self.fields))),
+            ("cell fields", show(&Some(&self.cell_fields).filter(|names| !names.is_empty()))),
         ];
         let lines =
             lines.into_iter().filter_map(|(name, value)| Some(format!("{name:13}{}", value?)));

@@ -51,20 +51,36 @@ impl Array {
         if let Some((_, tensor)) = self.held.get().filter(|(held, _)| *held == rows) {
             return Ok(tensor.clone());
         }
+        let (shape, values) = (self.shape_of(&rows), self.values(rows)?);
+        check_allocation(values.bytes.len()).map_err(fault)?;
+        Tensor::from_raw_buffer(&values.bytes, self.dtype, &shape, &Device::Cpu).map_err(fault)
+    }
+
+    pub(super) fn values(&self, rows: Range<usize>) -> Result<Values> {
+        let mut values = Values::new(self.dtype, element_count(&self.shape_of(&rows))?)?;
+        self.append(rows, &mut values)?;
+        Ok(values)
+    }
+
+    /// Adds rows to values of the same dtype.
+    pub(super) fn append(&self, rows: Range<usize>, values: &mut Values) -> Result<()> {
+        let size = element_count(&self.shape_of(&rows))? * self.dtype.size_in_bytes();
+        let end = values.bytes.len() + size;
+        if size > 0 {
+            (self.read)(rows, values)?;
+        }
+        if values.bytes.len() != end {
+            return Err(ErrorKind::UnexpectedEof.into());
+        }
+        Ok(())
+    }
+
+    fn shape_of(&self, rows: &Range<usize>) -> Vec<usize> {
         let mut shape = self.shape.clone();
         if let Some(first) = shape.first_mut() {
             *first = rows.len();
         }
-        let count = element_count(&shape)?;
-        let mut values = Values::new(self.dtype, count)?;
-        if count > 0 {
-            (self.read)(rows, &mut values)?;
-        }
-        if values.bytes.len() != count * self.dtype.size_in_bytes() {
-            return Err(ErrorKind::UnexpectedEof.into());
-        }
-        check_allocation(values.bytes.len()).map_err(fault)?;
-        Tensor::from_raw_buffer(&values.bytes, self.dtype, &shape, &Device::Cpu).map_err(fault)
+        shape
     }
 }
 
@@ -86,7 +102,7 @@ pub struct Values {
 impl Values {
     pub fn new(dtype: DType, capacity: usize) -> Result<Self> {
         let (mut bytes, size) = (Vec::new(), capacity * dtype.size_in_bytes());
-        if bytes.try_reserve_exact(size).is_err() {
+        if check_allocation(size).is_err() || bytes.try_reserve_exact(size).is_err() {
             refuse!("this rank's rows take {size} bytes, which do not fit in memory");
         }
         Ok(Self { dtype, bytes })

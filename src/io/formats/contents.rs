@@ -4,6 +4,7 @@ use std::io::Result;
 use std::ops::Range;
 
 use super::array::Array;
+use super::{left_out, quoted};
 use crate::fingerprint::fingerprint;
 use crate::io::cell_kind::CellKind;
 
@@ -22,9 +23,21 @@ pub struct Contents {
     pub edges: Option<EdgeRows>,
     /// What had to be assumed or left out.
     pub notes: Vec<String>,
+    /// Arrays that cannot be read, each with the reason.
+    pub refused: Vec<(String, String)>,
 }
 
 impl Contents {
+    /// Notes arrays that cannot be read, and keeps the reasons for a program that asks for them.
+    pub(super) fn leave_out(&mut self, refused: Vec<(String, String)>) {
+        let (first, rest) = refused.split_at(refused.len().min(10));
+        let note = |(name, reason): &(String, _)| format!("{} is left out: {reason}", quoted(name));
+        self.notes.extend(first.iter().map(note));
+        let rest = Vec::from_iter(rest.iter().map(|(name, _)| name.clone()));
+        self.notes.extend(left_out("more arrays", &rest));
+        self.refused = refused;
+    }
+
     pub fn field(&self, name: &str) -> Option<&Array> {
         self.fields.iter().find(|field| field.0 == name).map(|field| &field.1)
     }
@@ -56,7 +69,7 @@ impl Contents {
     }
 }
 
-/// Takes a cell's kind and its points.
+/// Takes a cell's kind and its points, or a polyhedron's [faces](crate::io::cell_kind::faces_of).
 pub type CellSink<'a> = &'a mut dyn FnMut(CellKind, &[i64]) -> Result<()>;
 
 type ReadCells = dyn Fn(Range<usize>, CellSink) -> Result<()> + Send + Sync;
@@ -65,6 +78,8 @@ type ReadCells = dyn Fn(Range<usize>, CellSink) -> Result<()> + Send + Sync;
 pub struct CellRun {
     pub count: usize,
     pub read: Box<ReadCells>,
+    /// The points among which its ids count, if not all.
+    pub points: Option<Range<usize>>,
 }
 
 impl CellRun {
@@ -73,7 +88,7 @@ impl CellRun {
         read: impl Fn(Range<usize>, CellSink) -> Result<()> + Send + Sync + 'static,
     ) -> Self {
         let read = Box::new(read);
-        Self { count, read }
+        Self { count, read, points: None }
     }
 }
 

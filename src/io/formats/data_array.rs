@@ -45,6 +45,7 @@ impl DataArray {
 
     /// The numbers from the one at `first` on.
     pub fn numbers(&self, first: usize) -> Result<Numbers> {
+        let first = first.min(self.count);
         let skipped = (first * self.scalar.size()) as u64;
         let (input, order): (Box<dyn BufRead>, _) = match self.encoding {
             Encoding::Text => {

@@ -19,7 +19,7 @@ pub type Input = BufReader<File>;
 /// A file that can be read again and again, from any byte.
 #[derive(Clone)]
 pub struct Source {
-    path: Arc<Path>,
+    pub path: Arc<Path>,
     pub len: u64,
 }
 
@@ -37,9 +37,18 @@ impl Source {
     }
 
     pub fn at(&self, offset: u64) -> Result<Input> {
+        self.buffered(offset, 64 << 10)
+    }
+
+    /// For a header, of which a file may have thousands, or for reads that are long in themselves.
+    pub fn briefly_at(&self, offset: u64) -> Result<Input> {
+        self.buffered(offset, 8 << 10)
+    }
+
+    fn buffered(&self, offset: u64, capacity: usize) -> Result<Input> {
         let mut file = File::open(&self.path)?;
         file.seek(SeekFrom::Start(offset))?;
-        Ok(BufReader::with_capacity(64 << 10, file))
+        Ok(BufReader::with_capacity(capacity, file))
     }
 
     /// The lines of a text file, in UTF-8 or in the encoding that a byte-order mark names.

@@ -62,7 +62,8 @@ pub(super) fn open(path: &Path, options: &ReadOptions) -> Result<Contents> {
         "obj" => obj::open,
         "stl" => stl::open,
         "vtk" => vtk::open_legacy,
-        "vtu" | "vtp" => vtk::open_xml,
+        "vtu" | "vtp" | "vti" | "vtr" | "vts" => vtk::open_xml,
+        "pvtu" | "pvtp" | "pvti" | "pvtr" | "pvts" => vtk::open_xml,
         "mtx" => matrix_market::open,
         _ => refuse!(
             "unknown format: the extension is none of .npy, .safetensors, .ply, .las, .laz, .csv, \

@@ -4,9 +4,16 @@ use std::io::Result;
 
 use crate::io::formats::array::Array;
 use crate::io::formats::data_array::DataArray;
-use crate::io::formats::{CellKind, CellRun};
+use crate::io::formats::{CellKind, CellRun, Contents};
 
-pub const UNREAD: &str = "arrays that are not numbers for each point";
+pub const UNREAD: &str = "arrays that are not numbers for each point or cell";
+
+/// The note for a file that marks points or cells as hidden, or as copies from another piece.
+pub fn ghost_note(contents: &Contents) -> Option<String> {
+    const MARKS: &str = "vtkGhostType";
+    let marks = contents.field(MARKS).or(contents.cell_field(MARKS));
+    marks.map(|_| format!("points and cells that {MARKS:?} marks as copies or as hidden are kept"))
+}
 
 /// Where the kinds of a run of cells come from.
 pub enum Kinds {
@@ -40,7 +47,7 @@ pub fn cell_run(
             let numbers = ends.insert(stored.numbers(skipped + first - first.min(1))?);
             start = if first > 0 { numbers.read()?.int()? } else { 0 };
         }
-        let mut points = connectivity.numbers(start.min(connectivity.count))?;
+        let mut points = connectivity.numbers(start)?;
         let mut kind: Box<dyn FnMut(usize) -> Result<CellKind>> = match &kinds {
             Kinds::Listed(types) => {
                 let mut types = types.numbers(rows.start)?;

@@ -4,12 +4,16 @@ use std::io::{Result, Seek};
 
 use candle_core::DType;
 
-use super::cells::{Cuts, Kinds, UNREAD, cell_run, tuples};
+use super::cells::{Cuts, Kinds, UNREAD, cell_run, ghost_note, tuples};
+use super::grid::{Extent, Frame, numbers};
 use crate::io::formats::array::{Array, element_count};
 use crate::io::formats::data_array::{DataArray, Encoding, skip_words};
 use crate::io::formats::input::{Input, Lines, Source, read_bytes};
 use crate::io::formats::scalar::{Order, Scalar};
-use crate::io::formats::{CellKind, Contents, fault, left_out, quoted};
+use crate::io::formats::{CellKind, CellRun, Contents, fault, left_out, quoted};
+
+const MESHES: [&str; 2] = ["UNSTRUCTURED_GRID", "POLYDATA"];
+const GRIDS: [&str; 3] = ["STRUCTURED_POINTS", "RECTILINEAR_GRID", "STRUCTURED_GRID"];
 
 struct Parser {
     source: Source,
@@ -17,15 +21,30 @@ struct Parser {
     binary: bool,
     /// Since version 5, cells are two arrays.
     has_offsets: bool,
-    /// Whether the arrays that follow belong to the points, and how many rows they have.
-    of_points: bool,
+    /// In capitals.
+    kind: String,
+    /// What a grid says of itself.
+    extent: Option<Extent>,
+    frame: Frame,
+    axes: [Option<DataArray>; 3],
+    /// Whose the arrays that follow are, and how many rows they have.
+    owner: Owner,
     rows: usize,
     /// Of the last array.
     components: usize,
     /// Cells that still wait for their types.
     untyped: Option<(usize, DataArray, Cuts)>,
+    /// Of polygonal data, each with the place that VTK gives its section.
+    runs: Vec<(usize, CellRun)>,
     contents: Contents,
     unread: Vec<String>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Owner {
+    File,
+    Points,
+    Cells,
 }
 
 pub fn open(source: Source) -> Result<Contents> {
@@ -47,10 +66,15 @@ pub fn open(source: Source) -> Result<Contents> {
         lines,
         binary,
         has_offsets: version.trim().parse().is_ok_and(|version: f64| version >= 5.),
-        of_points: false,
+        kind: String::new(),
+        extent: None,
+        frame: Frame::default(),
+        axes: Default::default(),
+        owner: Owner::File,
         rows: 0,
         components: 0,
         untyped: None,
+        runs: Vec::new(),
         contents: Contents::default(),
         unread: Vec::new(),
     };
@@ -59,15 +83,49 @@ pub fn open(source: Source) -> Result<Contents> {
             .section(&line)
             .map_err(|error| fault(format!("{}: {error}", quoted(line.trim()))))?;
     }
-    parser.contents.notes.extend(left_out(UNREAD, &parser.unread));
-    match (&parser.contents.points, parser.untyped) {
-        (None, _) => refuse!("the file has no POINTS"),
-        (_, Some((1.., ..))) => refuse!("truncated: the cells have no CELL_TYPES"),
-        _ => Ok(parser.contents),
-    }
+    parser.finish()
 }
 
 impl Parser {
+    fn finish(self) -> Result<Contents> {
+        let Self { mut contents, mut runs, mut unread, .. } = self;
+        if matches!(self.untyped, Some((1.., ..))) {
+            refuse!("truncated: the cells have no CELL_TYPES");
+        }
+        match (&*self.kind, self.extent) {
+            ("STRUCTURED_POINTS", Some(extent)) => contents.points = Some(extent.image(self.frame)),
+            ("RECTILINEAR_GRID", Some(extent)) => {
+                let axes = self.axes.into_iter().flatten().collect();
+                contents.points = Some(extent.rectilinear(axes)?);
+            }
+            (kind, None) if GRIDS.contains(&kind) => refuse!("the grid has no DIMENSIONS"),
+            _ if contents.points.is_none() => refuse!("the file has no POINTS"),
+            _ => {}
+        }
+        let points = contents.point_count();
+        if let Some(extent) = self.extent {
+            if extent.count() != points {
+                refuse!("a grid of {} points has {points} POINTS", extent.count());
+            }
+            contents.cells = vec![extent.cells()];
+        }
+        if let Some((name, _)) = contents.fields.iter().find(|field| field.1.rows() != points) {
+            refuse!("{} does not have a row for each of the {points} points", quoted(name));
+        }
+        // The rows of cell fields follow VTK's order of the sections, not the file's.
+        if !contents.cell_fields.is_empty() {
+            runs.sort_by_key(|(place, _)| *place);
+        }
+        contents.cells.extend(runs.into_iter().map(|(_, run)| run));
+        let cells = contents.cell_count();
+        let misfits =
+            contents.cell_fields.extract_if(.., |field| cells == 0 || field.1.rows() != cells);
+        unread.extend(misfits.map(|(name, _)| name));
+        contents.notes.extend(left_out(UNREAD, &unread));
+        contents.notes.extend(ghost_note(&contents));
+        Ok(contents)
+    }
+
     /// The next line that announces something.
     fn next_line(&mut self) -> Result<Option<String>> {
         while self.lines.advance_to_text()? {
@@ -94,11 +152,27 @@ impl Parser {
         let words: Vec<_> = line.split_whitespace().collect();
         let keyword = words[0].to_ascii_uppercase();
         let colors = if self.binary { "unsigned_char" } else { "float" };
+        let is_grid = GRIDS.contains(&&*self.kind);
         match (&*keyword, &words[1..]) {
-            ("DATASET", [kind]) => match &*kind.to_ascii_uppercase() {
-                "UNSTRUCTURED_GRID" | "POLYDATA" => {}
-                _ => refuse!("this kind of data set is not supported: save an unstructured grid"),
-            },
+            ("DATASET", [kind]) => {
+                self.kind = kind.to_ascii_uppercase();
+                if !GRIDS.contains(&&*self.kind) && !MESHES.contains(&&*self.kind) {
+                    refuse!("this kind of data set is not supported: save one mesh or grid");
+                }
+            }
+            ("DIMENSIONS", sides) if is_grid => {
+                let [x, y, z] = numbers(&sides.join(" "))?.map(|side: i32| side.max(0) - 1);
+                self.extent = Some(Extent::new([0, x, 0, y, 0, z])?);
+            }
+            ("EXTENT", bounds) if is_grid => {
+                self.extent = Some(Extent::new(numbers(&bounds.join(" "))?)?)
+            }
+            ("ORIGIN", origin) => self.frame.origin = numbers(&origin.join(" "))?,
+            ("SPACING" | "ASPECT_RATIO", steps) => self.frame.spacing = numbers(&steps.join(" "))?,
+            ("X_COORDINATES" | "Y_COORDINATES" | "Z_COORDINATES", [side, scalar]) => {
+                let axis = usize::from(keyword.as_bytes()[0] - b'X');
+                (self.axes[axis], self.components) = (Some(self.stored(scalar, count(side)?)?), 1);
+            }
             ("POINTS", [rows, scalar]) => {
                 let rows = count(rows)?;
                 let stored = self.stored(scalar, element_count(&[rows, 3])?)?;
@@ -113,14 +187,17 @@ impl Parser {
                     self.untyped.take().ok_or_else(|| fault("there are no CELLS"))?;
                 self.contents.cells.push(cell_run(cells, points, cuts, kinds)?);
             }
-            ("VERTICES", [cells, size]) => self.polygonal(cells, size, CellKind::vertices)?,
-            ("LINES", [cells, size]) => self.polygonal(cells, size, CellKind::line)?,
-            ("POLYGONS", [cells, size]) => self.polygonal(cells, size, CellKind::polygon)?,
-            ("TRIANGLE_STRIPS", [cells, size]) => self.polygonal(cells, size, CellKind::strip)?,
-            ("POINT_DATA" | "CELL_DATA", [rows]) => {
-                (self.of_points, self.rows) = (keyword == "POINT_DATA", count(rows)?);
-                let points = self.contents.points.as_ref().map_or(0, |points| points.rows());
-                if self.of_points && self.rows != points {
+            ("VERTICES", [cells, size]) => self.polygonal(0, cells, size, CellKind::vertices)?,
+            ("LINES", [cells, size]) => self.polygonal(1, cells, size, CellKind::line)?,
+            ("POLYGONS", [cells, size]) => self.polygonal(2, cells, size, CellKind::polygon)?,
+            ("TRIANGLE_STRIPS", [cells, size]) => {
+                self.polygonal(3, cells, size, CellKind::strip)?
+            }
+            ("CELL_DATA", [rows]) => (self.owner, self.rows) = (Owner::Cells, count(rows)?),
+            ("POINT_DATA", [rows]) => {
+                (self.owner, self.rows) = (Owner::Points, count(rows)?);
+                let points = self.extent.map_or(self.contents.point_count(), Extent::count);
+                if self.rows != points {
                     refuse!("there are {points} points");
                 }
             }
@@ -154,11 +231,9 @@ impl Parser {
                 self.field(name, scalar, self.rows, count(width)?)?
             }
             ("COLOR_SCALARS", [name, width]) => {
-                let known = self.contents.fields.len();
+                let (known, is_text) = (self.fields().len(), !self.binary);
                 self.field(name, colors, self.rows, count(width)?)?;
-                if let Some((_, field)) =
-                    self.contents.fields.get_mut(known).filter(|_| !self.binary)
-                {
+                if let Some((_, field)) = self.fields().get_mut(known).filter(|_| is_text) {
                     *field = as_bytes(field.clone());
                 }
             }
@@ -202,13 +277,26 @@ impl Parser {
         Ok((cells.saturating_sub(1), array("CONNECTIVITY", size)?, cuts))
     }
 
-    fn polygonal(&mut self, cells: &str, size: &str, kind: fn(usize) -> CellKind) -> Result<()> {
+    fn polygonal(
+        &mut self,
+        place: usize,
+        cells: &str,
+        size: &str,
+        kind: fn(usize) -> CellKind,
+    ) -> Result<()> {
         let (cells, points, cuts) = self.cells(count(cells)?, count(size)?)?;
-        self.contents.cells.push(cell_run(cells, points, cuts, Kinds::BySize(kind))?);
+        self.runs.push((place, cell_run(cells, points, cuts, Kinds::BySize(kind))?));
         Ok(())
     }
 
-    /// Passes an array, and keeps it if it has numbers for each point.
+    fn fields(&mut self) -> &mut Vec<(String, Array)> {
+        match self.owner {
+            Owner::Cells => &mut self.contents.cell_fields,
+            _ => &mut self.contents.fields,
+        }
+    }
+
+    /// Passes an array, and keeps it if it has numbers for each point or cell.
     fn field(&mut self, name: &str, scalar: &str, rows: usize, components: usize) -> Result<()> {
         let values = element_count(&[rows, components])?;
         self.components = components;
@@ -219,10 +307,8 @@ impl Parser {
                 .map(|_| None)?,
             _ => Some(self.stored(scalar, values)?),
         };
-        match stored.filter(|_| self.of_points && rows == self.rows) {
-            Some(stored) => {
-                self.contents.fields.push((unescape(name), tuples(stored, rows, components)?))
-            }
+        match stored.filter(|_| self.owner != Owner::File && rows == self.rows) {
+            Some(stored) => self.fields().push((unescape(name), tuples(stored, rows, components)?)),
             None => self.unread.push(unescape(name)),
         }
         Ok(())

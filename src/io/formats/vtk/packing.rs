@@ -5,7 +5,7 @@ use std::io::{BufRead, Cursor, ErrorKind, Read, Result, Seek};
 use base64::Engine;
 
 use crate::io::formats::fault;
-use crate::io::formats::input::{Input, MAX_EXPANSION, Source, discard};
+use crate::io::formats::input::{Input, MAX_EXPANSION, Source, discard, read_bytes};
 use crate::io::formats::scalar::{Order, Scalar};
 
 #[derive(Clone, Copy)]
@@ -21,7 +21,15 @@ pub struct Packing {
     /// The type of the sizes.
     pub size: Scalar,
     pub codec: Option<Codec>,
-    pub base64: bool,
+    pub spelling: Spelling,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Spelling {
+    Raw,
+    Base64,
+    /// Without white space, so that a byte's place can be worked out.
+    DenseBase64,
 }
 
 /// A block's bytes in the file, and once they are decompressed.
@@ -30,7 +38,7 @@ struct Sizes {
     plain: u64,
 }
 
-/// Bytes that can be passed over, by seeking if they are not in base64.
+/// Bytes that can be passed over, by seeking if their spelling allows it.
 enum Stream {
     Raw(Input),
     Base64(Pieces<Base64>),
@@ -50,6 +58,27 @@ impl Packing {
         Ok(())
     }
 
+    /// Where a long array in base64 ends, if that is just where its sizes say, as without white space.
+    pub fn dense_end(self, source: &Source, offset: u64) -> Option<u64> {
+        let blocks = self.start(source, offset).ok()?.1;
+        let sizes = if self.codec.is_some() { 3 + blocks.len() } else { 1 };
+        let (head, body) =
+            ((sizes * self.size.size()) as u64, blocks.iter().map(|block| block.stored).sum());
+        let spelled = |bytes: u64| bytes.div_ceil(3) * 4;
+        let ends_there = |end: &u64| {
+            let around = source.briefly_at(end - 1).and_then(|mut input| read_bytes(&mut input));
+            let is_digit = |byte: u8| byte.is_ascii_alphanumeric() || b"+/=".contains(&byte);
+            around.is_ok_and(|[last, next]| is_digit(last) && !is_digit(next))
+        };
+        // Writers that break lines do so within the first few hundred characters.
+        let start: [u8; 4096] = read_bytes(&mut source.briefly_at(offset).ok()?).ok()?;
+        if body < 1 << 16 || start.iter().any(u8::is_ascii_whitespace) {
+            return None;
+        }
+        let lengths = [spelled(head) + spelled(body), spelled(head + body)];
+        lengths.into_iter().map(|length| offset + length).find(ends_there)
+    }
+
     /// The unpacked bytes, after the first `skipped`.
     pub fn unpack(
         self,
@@ -63,10 +92,12 @@ impl Packing {
             return Ok(stream.into_reader());
         };
         let mut blocks = blocks.into_iter().peekable();
+        let mut passed = 0;
         while let Some(block) = blocks.next_if(|block| block.plain <= skipped) {
-            stream.skip(block.stored)?;
+            passed += block.stored;
             skipped -= block.plain;
         }
+        stream.skip(passed)?;
         let mut input = stream.into_reader();
         let mut plain = Pieces::new(blocks.map(move |sizes| decompress(codec, &mut input, &sizes)));
         discard(&mut plain, skipped)?;
@@ -76,11 +107,10 @@ impl Packing {
     /// Reads the sizes, and checks them against the file's length.
     fn start(self, source: &Source, offset: u64) -> Result<(Stream, Vec<Sizes>)> {
         source.end_of(offset, 1, self.size.size(), "more array")?;
-        let input = source.at(offset)?;
-        let mut stream = if self.base64 {
-            Stream::Base64(Pieces::new(Base64(input)))
-        } else {
-            Stream::Raw(input)
+        let input = source.briefly_at(offset)?;
+        let mut stream = match self.spelling {
+            Spelling::Raw => Stream::Raw(input),
+            spelling => Stream::Base64(Pieces::new(Base64 { input, spelling })),
         };
         let mut size = || {
             let mut bytes = [0; 8];
@@ -150,30 +180,45 @@ impl Stream {
     fn skip(&mut self, bytes: u64) -> Result<()> {
         match self {
             Self::Raw(input) => Seek::seek_relative(input, bytes as i64),
+            Self::Base64(input) if input.rest.spelling == Spelling::DenseBase64 => {
+                // The piece in hand reaches at least to the end of the sizes, and so past their padding.
+                let held = bytes.min(input.piece.fill_buf()?.len() as u64);
+                input.piece.consume(held as usize);
+                input.rest.input.seek_relative(((bytes - held) / 3 * 4) as i64)?;
+                discard(input, (bytes - held) % 3)
+            }
             Self::Base64(input) => discard(input, bytes),
         }
     }
 }
 
 /// Decodes base64 up to the next tag, a piece at a time. Sizes and data may each end in padding.
-struct Base64(Input);
+struct Base64 {
+    input: Input,
+    spelling: Spelling,
+}
 
 impl Base64 {
     fn piece(&mut self) -> Result<Vec<u8>> {
         let mut text = Vec::with_capacity(4096);
-        for byte in self.0.by_ref().bytes() {
-            match byte? {
-                b'<' => {
-                    self.0.seek_relative(-1)?;
-                    break;
+        // Whole groups of four digits, of which only the last may be padded.
+        while text.len() < 4096 && !(text.ends_with(b"=") && text.len() % 4 == 0) {
+            let bytes = self.input.fill_buf()?;
+            let wanted = if text.ends_with(b"=") { 1 } else { 4096 - text.len() };
+            let bytes = &bytes[..wanted.min(bytes.len())];
+            let is_odd = |byte: &u8| matches!(byte, b'<' | b'=' | ..=b' ');
+            let digits = bytes.iter().position(is_odd).unwrap_or(bytes.len());
+            text.extend(&bytes[..digits]);
+            let (odd, is_over) = (bytes.get(digits).copied(), bytes.is_empty());
+            self.input.consume(digits);
+            match odd {
+                Some(b'<') => break,
+                Some(byte) => {
+                    text.extend((!byte.is_ascii_whitespace()).then_some(byte));
+                    self.input.consume(1);
                 }
-                byte if byte.is_ascii_whitespace() => {}
-                byte => {
-                    text.push(byte);
-                    if text.len() == 4096 || byte == b'=' && text.len() % 4 == 0 {
-                        break;
-                    }
-                }
+                None if is_over => break,
+                None => {}
             }
         }
         if text.is_empty() {

@@ -1,245 +1,207 @@
-//! VTK's XML files of one piece: `.vtu` and `.vtp`.
+//! VTK's XML files of meshes and grids, and the parallel ones that list such files.
 
-use std::collections::HashMap;
-use std::io::{Result, Seek};
+use std::io::Result;
 
 use candle_core::DType;
-use quick_xml::XmlVersion;
-use quick_xml::events::{BytesStart, Event};
 
-use super::cells::{Cuts, Kinds, UNREAD, cell_run, tuples};
-use super::packing::{Codec, Packing};
-use crate::io::formats::array::element_count;
-use crate::io::formats::data_array::{DataArray, Encoding};
-use crate::io::formats::input::{Source, scan, skip_to};
-use crate::io::formats::scalar::{Order, Scalar};
-use crate::io::formats::{CellKind, Contents, fault, left_out, quoted};
+use super::cells::{Cuts, Kinds, cell_run, tuples};
+use super::document::{Document, Tag};
+use super::faces::Faces;
+use super::grid::{Extent, Frame, numbers};
+use super::pieces::{Piece, join};
+use crate::disk::refresh;
+use crate::io::formats::array::{Array, element_count};
+use crate::io::formats::input::Source;
+use crate::io::formats::{CellKind, CellRun, Contents, fault, quoted};
 
-/// Where two share a dtype, the first is the one that is written.
-const TYPES: [(&str, Scalar); 10] = [
-    ("UInt8", Scalar::U8),
-    ("Int16", Scalar::I16),
-    ("Int32", Scalar::I32),
-    ("UInt32", Scalar::U32),
-    ("Int64", Scalar::I64),
-    ("Float32", Scalar::F32),
-    ("Float64", Scalar::F64),
-    ("Int8", Scalar::I8),
-    ("UInt16", Scalar::U16),
-    ("UInt64", Scalar::U64),
+const MESHES: [&str; 2] = ["UnstructuredGrid", "PolyData"];
+const GRIDS: [&str; 3] = ["ImageData", "RectilinearGrid", "StructuredGrid"];
+
+/// The kind of a cell of so many points.
+type BySize = fn(usize) -> CellKind;
+
+/// The lists of cells, in the order that numbers them.
+const SECTIONS: [(&str, Option<BySize>); 5] = [
+    ("Cells", None),
+    ("Verts", Some(CellKind::vertices)),
+    ("Lines", Some(CellKind::line)),
+    ("Polys", Some(CellKind::polygon)),
+    ("Strips", Some(CellKind::strip)),
 ];
 
-pub fn xml_type(dtype: DType) -> Option<&'static str> {
-    TYPES.iter().find(|(_, scalar)| scalar.dtype() == dtype).map(|(name, _)| *name)
-}
-
-#[derive(Default)]
-struct Tag {
-    name: String,
-    parent: String,
-    attributes: HashMap<String, String>,
-    /// Where its text starts, and how many words that has.
-    text: Option<(u64, usize)>,
-}
-
-/// The tags of a file, without their text.
-struct Document {
-    source: Source,
-    tags: Vec<Tag>,
+/// The tags of one piece.
+struct Tags<'a> {
+    document: &'a Document,
+    piece: &'a Tag,
+    inside: &'a [Tag],
 }
 
 pub fn open(source: Source) -> Result<Contents> {
-    let document = Document { tags: read_tags(&source)?, source };
-    let kind = document.tag("VTKFile")?.get("type");
-    if !["UnstructuredGrid", "PolyData"].contains(&kind) {
-        refuse!("the type {} is not supported: save an unstructured grid", quoted(kind));
-    }
-    if document.tags.iter().filter(|tag| tag.name == "Piece").count() > 1 {
-        refuse!("several pieces are not supported: merge them into one");
-    }
-    let piece = document.tag("Piece")?;
-    let count = piece.count("NumberOfPoints", None)?;
-    let array = |tag: &Tag| {
-        let components = tag.count("NumberOfComponents", Some(1))?;
-        let stored = document.stored(tag, Some(element_count(&[count, components])?))?;
-        tuples(stored, count, components)
+    let document = Document::new(source)?;
+    let named = document.tag("VTKFile")?.get("type");
+    let is_known = |kind: &&str| MESHES.contains(kind) || GRIDS.contains(kind);
+    let (kind, pieces) = match named.strip_prefix('P').filter(is_known) {
+        Some(kind) => (kind, listed_pieces(&document, kind)?),
+        None if is_known(&named) => (named, own_pieces(&document, named)?),
+        None => refuse!("the type {} is not supported: save one mesh or grid", quoted(named)),
     };
+    let whole = GRIDS.contains(&kind).then(|| extent(document.tag(named)?, "WholeExtent"));
+    join(pieces, whole.transpose()?)
+}
 
-    let points = document.arrays("Points").next().ok_or_else(|| fault("the file has no points"))?;
-    let mut contents = Contents { points: Some(array(points)?), ..Contents::default() };
-    for tag in document.arrays("PointData").filter(|tag| tag.scalar().is_some()) {
-        contents.fields.push((tag.get("Name").into(), array(tag)?));
-    }
-    let is_unread = |tag: &&Tag| match &*tag.parent {
-        "PointData" => tag.name != "DataArray" || tag.scalar().is_none(),
-        parent => parent == "CellData" || parent == "FieldData",
-    };
-    let unread = document.tags.iter().filter(is_unread).map(|tag| tag.get("Name").to_owned());
-    contents.notes.extend(left_out(UNREAD, &Vec::from_iter(unread)));
-    let by_size = |kind: fn(usize) -> CellKind| Some(kind);
-    for (section, kind) in [
-        ("Cells", None),
-        ("Verts", by_size(CellKind::vertices)),
-        ("Lines", by_size(CellKind::line)),
-        ("Polys", by_size(CellKind::polygon)),
-        ("Strips", by_size(CellKind::strip)),
-    ] {
-        let count = piece.count(&format!("NumberOf{section}"), Some(0))?;
-        if count == 0 {
-            continue;
-        }
-        let stored =
-            |name, count| match document.arrays(section).find(|tag| tag.get("Name") == name) {
-                Some(tag) => document.stored(tag, count),
-                None => refuse!("{section} has no array {name:?}"),
-            };
-        let kinds = match kind {
-            Some(kind) => Kinds::BySize(kind),
-            None => Kinds::Listed(stored("types", Some(count))?),
+fn listed_pieces(list: &Document, kind: &str) -> Result<Vec<Piece>> {
+    let mut pieces = Vec::new();
+    for tag in list.tags.iter().filter(|tag| tag.name == "Piece") {
+        let name = tag.get("Source");
+        // Windows writes its own separator.
+        let path = list.source.path.with_file_name(name.replace('\\', "/"));
+        let open = || {
+            refresh(&path);
+            let document = Document::new(Source::new(&path)?)?;
+            match document.tag("VTKFile")?.get("type") {
+                found if found == kind => own_pieces(&document, kind),
+                found => refuse!("its type is {}, not {kind}", quoted(found)),
+            }
         };
-        let cuts = Cuts::Ends { stored: stored("offsets", Some(count))?, skipped: 0 };
-        contents.cells.push(cell_run(count, stored("connectivity", None)?, cuts, kinds)?);
+        pieces.extend(open().map_err(|error| fault(format!("piece {name:?}: {error}")))?);
     }
-    Ok(contents)
+    if let Some(first) = pieces.first_mut() {
+        first.unread.extend(whole_file_arrays(list));
+    }
+    Ok(pieces)
 }
 
-/// The XML parser sees only the tags: it would hold a whole array as one text.
-fn read_tags(source: &Source) -> Result<Vec<Tag>> {
-    let mut reader = quick_xml::Reader::from_reader(source.at(0)?);
-    let (mut tags, mut open, mut buffer) = (Vec::<Tag>::new(), Vec::<usize>::new(), Vec::new());
-    loop {
-        let input = reader.get_mut();
-        if skip_to(input, |byte| !byte.is_ascii_whitespace())? != Some(b'<') {
-            let start = input.stream_position()?;
-            let (mut words, mut in_word) = (0, false);
-            scan(
-                input,
-                |byte| byte == b'<',
-                |text| {
-                    for byte in text {
-                        words += usize::from(!in_word && !byte.is_ascii_whitespace());
-                        in_word = !byte.is_ascii_whitespace();
-                    }
-                    Ok(())
+fn own_pieces(document: &Document, kind: &str) -> Result<Vec<Piece>> {
+    let mut pieces = Vec::new();
+    for tags in document.tags.chunk_by(|_, next| next.name != "Piece") {
+        if tags[0].name == "Piece" {
+            let mut piece = Tags { document, piece: &tags[0], inside: &tags[1..] }.read(kind)?;
+            piece.unread.splice(0..0, whole_file_arrays(document));
+            pieces.push(piece);
+        }
+    }
+    Ok(pieces)
+}
+
+fn whole_file_arrays(document: &Document) -> impl Iterator<Item = String> {
+    let tags = document.tags.iter().filter(|tag| tag.parent == "FieldData");
+    tags.map(|tag| tag.get("Name").to_owned())
+}
+
+fn extent(tag: &Tag, attribute: &str) -> Result<Extent> {
+    let bounds = numbers(tag.get(attribute));
+    Extent::new(bounds.map_err(|error| fault(format!("{attribute}: {error}")))?)
+}
+
+impl Tags<'_> {
+    fn read(&self, kind: &str) -> Result<Piece> {
+        let extent = GRIDS.contains(&kind).then(|| extent(self.piece, "Extent")).transpose()?;
+        let count = match extent {
+            Some(extent) => extent.count(),
+            None => self.piece.count("NumberOfPoints", None)?,
+        };
+        let points = match (extent, self.arrays("Points").next()) {
+            (Some(extent), _) if kind == "ImageData" => extent.image(self.frame()?),
+            (Some(extent), _) if kind == "RectilinearGrid" && count > 0 => {
+                let axes = self.arrays("Coordinates").map(|tag| self.document.stored(tag, None));
+                extent.rectilinear(axes.collect::<Result<_>>()?)?
+            }
+            (_, Some(tag)) => self.array(tag, count)?,
+            (_, None) if count == 0 => Array::new([0, 3], DType::F32, |_, _| Ok(())),
+            (_, None) => refuse!("the file has no points"),
+        };
+        let (mut fields, mut cell_fields) = (Vec::new(), Vec::new());
+        let (mut unread, mut refused) = (Vec::new(), Vec::new());
+        let cells = self.cells()?;
+        let listed = cells.iter().map(|(_, run)| run.count).sum();
+        let cell_count = extent.map_or(listed, |extent| extent.of_cells().count());
+        for tag in self.inside {
+            let name = tag.get("Name").to_owned();
+            match (&*tag.parent, tag.name == "DataArray" && tag.scalar().is_some()) {
+                ("PointData", true) => fields.push((name, self.array(tag, count)?)),
+                // The points and their fields are of use without it.
+                ("CellData", true) => match self.array(tag, cell_count) {
+                    Ok(array) => cell_fields.push((name, array)),
+                    Err(error) => refused.push((name, error.to_string())),
                 },
-            )?;
-            if let Some(&at) = open.last() {
-                tags[at].text.get_or_insert((start, words));
+                ("PointData" | "CellData", false) => unread.push(name),
+                _ => {}
             }
         }
-        buffer.clear();
-        let event = reader.read_event_into(&mut buffer).map_err(damaged)?;
-        let parent = open.last().map_or("", |&at| &tags[at].name);
-        match event {
-            Event::Empty(tag) => tags.push(Tag::new(&tag, parent)?),
-            Event::Start(tag) => {
-                let mut tag = Tag::new(&tag, parent)?;
-                if tag.name == "AppendedData" {
-                    // What follows the underscore is not XML.
-                    skip_to(reader.get_mut(), |byte| byte == b'_')?;
-                    tag.text = Some((reader.get_mut().stream_position()? + 1, 0));
-                    tags.push(tag);
-                    return Ok(tags);
-                }
-                open.push(tags.len());
-                tags.push(tag);
-            }
-            Event::End(_) => drop(open.pop()),
-            Event::Eof if open.is_empty() => return Ok(tags),
-            Event::Eof => refuse!("truncated: the file ends inside {}", quoted(parent)),
-            _ => {}
-        }
-    }
-}
-
-fn damaged(error: impl std::fmt::Display) -> std::io::Error {
-    fault(format!("the XML is damaged or truncated: {error}"))
-}
-
-impl Tag {
-    fn new(tag: &BytesStart, parent: &str) -> Result<Self> {
-        let mut attributes = HashMap::new();
-        for attribute in tag.attributes() {
-            let attribute = attribute.map_err(damaged)?;
-            let value = attribute.normalized_value(XmlVersion::Implicit1_0).map_err(damaged)?;
-            attributes.insert(attribute.key.as_ref().to_string(), value.into_owned());
-        }
-        let (name, parent) = (tag.name().as_ref().to_string(), parent.into());
-        Ok(Self { name, parent, attributes, text: None })
-    }
-
-    fn get(&self, attribute: &str) -> &str {
-        self.attributes.get(attribute).map_or("", |value| value)
-    }
-
-    fn count(&self, attribute: &str, default: Option<usize>) -> Result<usize> {
-        let text = self.get(attribute).trim();
-        let count = if text.is_empty() { default } else { text.parse().ok() };
-        count.ok_or_else(|| fault(format!("{attribute} is {}, not a count", quoted(text))))
-    }
-
-    fn scalar(&self) -> Option<Scalar> {
-        TYPES.iter().find(|(name, _)| *name == self.get("type")).map(|(_, scalar)| *scalar)
-    }
-}
-
-impl Document {
-    fn tag(&self, name: &str) -> Result<&Tag> {
-        let tag = self.tags.iter().find(|tag| tag.name == name);
-        tag.ok_or_else(|| fault(format!("not a complete VTK XML file: it has no {name} tag")))
+        Ok(Piece { points, fields, cell_fields, cells, extent, unread, refused })
     }
 
     fn arrays(&self, section: &str) -> impl Iterator<Item = &Tag> {
-        self.tags.iter().filter(move |tag| tag.name == "DataArray" && tag.parent == section)
+        self.inside.iter().filter(move |tag| tag.name == "DataArray" && tag.parent == section)
     }
 
-    /// The numbers of an array: `count` of them, or however many it has.
-    fn stored(&self, tag: &Tag, count: Option<usize>) -> Result<DataArray> {
-        let named = |error| fault(format!("array {}: {error}", quoted(tag.get("Name"))));
-        self.locate(tag, count).map_err(named)
+    fn array(&self, tag: &Tag, rows: usize) -> Result<Array> {
+        let components = tag.count("NumberOfComponents", Some(1))?;
+        let stored = self.document.stored(tag, Some(element_count(&[rows, components])?))?;
+        tuples(stored, rows, components)
     }
 
-    fn locate(&self, tag: &Tag, count: Option<usize>) -> Result<DataArray> {
-        let source = &self.source;
-        let scalar = tag
-            .scalar()
-            .ok_or_else(|| fault(format!("unknown type {}", quoted(tag.get("type")))))?;
-        let (text, words) = tag.text.unwrap_or((source.len, 0));
-        let (offset, packing) = match tag.get("format") {
-            _ if count == Some(0) => return DataArray::new(source, 0, Encoding::Text, scalar, 0),
-            "ascii" | "" => match count {
-                Some(count) if count != words => {
-                    refuse!("the header promises {count} values, but the array holds {words}")
-                }
-                _ => return DataArray::new(source, text, Encoding::Text, scalar, words),
-            },
-            "binary" => (text, self.packing(true)?),
-            "appended" => {
-                let data = self.tag("AppendedData")?;
-                let start = data.text.map_or(source.len, |(start, _)| start);
-                let offset = start.saturating_add(tag.count("offset", None)? as u64);
-                (offset, self.packing(data.get("encoding") != "raw")?)
+    fn frame(&self) -> Result<Frame> {
+        fn or<const N: usize>(text: &str, default: [f64; N]) -> Result<[f64; N]> {
+            if text.is_empty() { Ok(default) } else { numbers(text) }
+        }
+        let (image, default) = (self.document.tag("ImageData")?, Frame::default());
+        Ok(Frame {
+            origin: or(image.get("Origin"), default.origin)?,
+            spacing: or(image.get("Spacing"), default.spacing)?,
+            direction: or(image.get("Direction"), default.direction)?,
+        })
+    }
+
+    fn cells(&self) -> Result<Vec<(usize, CellRun)>> {
+        let mut runs = Vec::new();
+        for (at, (section, kind)) in SECTIONS.into_iter().enumerate() {
+            let count = self.piece.count(&format!("NumberOf{section}"), Some(0))?;
+            if count == 0 {
+                continue;
             }
-            other => refuse!("unknown format {}", quoted(other)),
-        };
-        let count = match count {
-            Some(count) => count,
-            None => packing.plain_len(source, offset)? as usize / scalar.size(),
-        };
-        DataArray::new(source, offset, Encoding::Packed(packing), scalar, count)
+            let find = |name| self.arrays(section).find(|tag| tag.get("Name") == name);
+            let stored = |name, count| match find(name) {
+                Some(tag) => self.document.stored(tag, count),
+                None => refuse!("{section} has no array {name:?}"),
+            };
+            let faces = if find("polyhedron_offsets").is_some() {
+                Some(Faces::Numbered {
+                    numbers: stored("polyhedron_to_faces", None)?,
+                    ends: stored("polyhedron_offsets", None)?,
+                    points: stored("face_connectivity", None)?,
+                    face_ends: stored("face_offsets", None)?,
+                })
+            } else if find("faces").is_some() {
+                let (faces, ends) = (stored("faces", None)?, stored("faceoffsets", None)?);
+                Some(Faces::Inline { faces, ends })
+            } else {
+                None
+            };
+            let kinds = match kind {
+                Some(kind) => Kinds::BySize(kind),
+                None => Kinds::Listed(stored("types", Some(count))?),
+            };
+            let cuts = Cuts::Ends { stored: stored("offsets", Some(count))?, skipped: 0 };
+            let run = cell_run(count, stored("connectivity", None)?, cuts, kinds)?;
+            runs.push((at, with_faces(run, faces)));
+        }
+        Ok(runs)
     }
+}
 
-    fn packing(&self, base64: bool) -> Result<Packing> {
-        let file = self.tag("VTKFile")?;
-        let codec = match file.get("compressor") {
-            "" => None,
-            "vtkZLibDataCompressor" => Some(Codec::Zlib),
-            "vtkLZ4DataCompressor" => Some(Codec::Lz4),
-            "vtkLZMADataCompressor" => Some(Codec::Lzma),
-            other => refuse!("unknown compressor {}", quoted(other)),
-        };
-        let order = if file.get("byte_order") == "BigEndian" { Order::Big } else { Order::Little };
-        let size = if file.get("header_type") == "UInt64" { Scalar::U64 } else { Scalar::U32 };
-        Ok(Packing { order, size, codec, base64 })
-    }
+/// Gives each polyhedron as its faces, as legacy files do, and not as its points.
+fn with_faces(run: CellRun, faces: Option<Faces>) -> CellRun {
+    CellRun::new(run.count, move |rows, sink| {
+        // They are read from the first polyhedron on, and so not at all by a rank that has none.
+        let (mut rest, mut lists) = (rows.clone(), None::<std::vec::IntoIter<Vec<i64>>>);
+        (run.read)(rows, &mut |kind, cell| {
+            if let (Some(faces), None, CellKind::POLYHEDRON) = (&faces, &lists, kind) {
+                lists = Some(faces.read(rest.clone())?.into_iter());
+            }
+            rest.start += 1;
+            let list = lists.as_mut().and_then(Iterator::next).unwrap_or_default();
+            sink(kind, if kind == CellKind::POLYHEDRON { &list } else { cell })
+        })
+    })
 }
