@@ -10,7 +10,7 @@ use std::process::ExitCode;
 use std::time::Instant;
 
 use clap::{Parser, ValueEnum};
-use shardtensor::Placement::Shard;
+
 use shardtensor::candle::{DType, Tensor};
 use shardtensor::graph::Graph;
 use shardtensor::io::{self, Cells, DataFile};
@@ -78,21 +78,7 @@ struct Sample {
 impl Sample {
     /// A triangulated unit square, with a wave on it.
     fn generate(side: usize, mesh: &Mesh) -> Result<Self> {
-        let count = |len: usize| ShardTensor::arange(0, len as i64, mesh, &[Shard(0)]);
-        let (nodes, squares) = (count(side * side)?, count((side - 1).pow(2))?);
-        let row = (&nodes / side as f64)?;
-        let points = ShardTensor::stack(&[(&nodes - (&row * side as f64)?)?, row], 1)?;
-        let points = (points.to_dtype(DType::F64)? / (side - 1) as f64)?;
-
-        let corners = Tensor::new(
-            &[0, 1, side + 1, 0, side + 1, side].map(|offset| offset as i64),
-            mesh.world().device(),
-        )?;
-        let first = (&squares + (&squares / (side - 1) as f64)?)?.unsqueeze(1)?;
-        let triangles =
-            first.broadcast_add(&ShardTensor::from_full(&corners, mesh, mesh.replicated())?)?;
-        let cells = Cells::polygons(&triangles.reshape(((), 3))?, side * side)?;
-
+        let (points, cells) = common::square(side, mesh)?;
         let angles = (&points * TAU)?.chunk(2, 1)?;
         Ok(Self { field: (angles[0].sin()? * angles[1].cos()?)?, points, cells })
     }

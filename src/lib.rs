@@ -9,6 +9,7 @@ mod autograd;
 pub mod checkpoint;
 pub mod comm;
 pub mod compat;
+pub mod data;
 mod disk;
 pub mod dispatch;
 mod error;
@@ -31,6 +32,7 @@ mod world;
 pub use autograd::{Gradients, grad, local_map, no_grad, recompute};
 pub use candle_core as candle;
 pub use candle_nn;
+pub use dispatch::autocast::{Precision, autocast};
 pub use error::{Error, Result};
 #[doc(hidden)]
 pub use inventory as __inventory;
@@ -59,6 +61,7 @@ pub mod search {
 #[doc = include_str!("../docs/candle-models.md")]
 #[doc = include_str!("../docs/checkpoints.md")]
 #[doc = include_str!("../docs/concepts.md")]
+#[doc = include_str!("../docs/datasets.md")]
 #[doc = include_str!("../docs/embedding.md")]
 #[doc = include_str!("../docs/formats.md")]
 #[doc = include_str!("../docs/gradients.md")]

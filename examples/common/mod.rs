@@ -67,3 +67,27 @@ pub fn edge_features(
         .broadcast_div(&lengths.mean_all()?)?
         .to_dtype(DType::F32)
 }
+
+/// The points and the triangles of a unit square, with so many points along each side.
+#[cfg(feature = "formats")]
+pub fn square(
+    side: usize,
+    mesh: &shardtensor::Mesh,
+) -> Result<(ShardTensor, shardtensor::io::Cells)> {
+    use shardtensor::{Placement::Shard, candle::Tensor, io::Cells};
+
+    let count = |len: usize| ShardTensor::arange(0, len as i64, mesh, &[Shard(0)]);
+    let (nodes, squares) = (count(side * side)?, count((side - 1).pow(2))?);
+    let row = (&nodes / side as f64)?;
+    let points = ShardTensor::stack(&[(&nodes - (&row * side as f64)?)?, row], 1)?;
+    let points = (points.to_dtype(DType::F64)? / (side - 1) as f64)?;
+
+    let corners = Tensor::new(
+        &[0, 1, side + 1, 0, side + 1, side].map(|offset| offset as i64),
+        mesh.world().device(),
+    )?;
+    let first = (&squares + (&squares / (side - 1) as f64)?)?.unsqueeze(1)?;
+    let triangles =
+        first.broadcast_add(&ShardTensor::from_full(&corners, mesh, mesh.replicated())?)?;
+    Ok((points, Cells::polygons(&triangles.reshape(((), 3))?, side * side)?))
+}

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::leaves::add;
 use crate::comm::Scope;
-use crate::dispatch::Op;
+use crate::dispatch::{Op, Precision, autocast};
 use crate::error::{Error, Result, ensure};
 use crate::fingerprint::fingerprint;
 use crate::ops::{BroadcastAs, Permute};
@@ -51,7 +51,10 @@ pub(super) fn run<G: Goal>(root: &ShardTensor, seed: ShardTensor, goal: &mut G) 
 }
 
 impl<G: Goal> Frontier<'_, G> {
-    fn pass(&mut self, node: &Arc<Node>, gradients: Vec<Option<ShardTensor>>) -> Result<()> {
+    fn pass(&mut self, node: &Arc<Node>, mut gradients: Vec<Option<ShardTensor>>) -> Result<()> {
+        if let Some(edge) = node.alias_of() {
+            return self.give(node.op, Some(&edge), gradients.swap_remove(0));
+        }
         let lineages = gradients.iter().flatten().map(|gradient| gradient.lineage);
         let (op, lineage) = (node.op, lineages.fold(0, |all, one| fingerprint((all, one))));
         let _scope = Scope::of_handler(op, Some("gradient"), lineage);
@@ -70,8 +73,8 @@ impl<G: Goal> Frontier<'_, G> {
             needed,
             keeps_tape: G::KEEPS_TAPE,
         };
-        let watch = Watch::set(true);
-        let (step, has_left) = (rule(visit), watch.has_left());
+        let (watch, before) = (Watch::set(true), next_id());
+        let (step, has_left) = (autocast(Precision::F32, || rule(visit)), watch.has_left());
         match G::KEEPS_TAPE {
             true => *node.state.lock() = State::Recorded { inputs: inputs.clone(), rule, is_open },
             false => drop(rule),
@@ -80,6 +83,16 @@ impl<G: Goal> Frontier<'_, G> {
             Step::Gradients(results) => results,
             // The new nodes are the newest, so they come next, and lead on to the old ones.
             Step::Replayed(outputs) => {
+                if tape::is_recording() {
+                    let edges = outputs
+                        .iter()
+                        .enumerate()
+                        .filter_map(|(at, y)| Some((at, y.edge.as_ref()?)));
+                    let new = edges.filter(|(_, edge)| edge.node.id > before);
+                    node.replays
+                        .lock()
+                        .extend(new.map(|(at, edge)| (at, (edge.node.id, edge.output))));
+                }
                 let mut pairs = outputs.iter().zip(gradients);
                 return pairs
                     .try_for_each(|(y, gradient)| self.give(op, y.edge.as_ref(), gradient));
@@ -148,7 +161,11 @@ fn conform(op: &'static str, gradient: &ShardTensor, value: &Spec) -> Result<Sha
         &value.sharding().reduced()
     };
     let target = value.with_sharding(op, value.sharding().of_gradient(like))?;
-    gradient.move_on_tape("redistribute", &target)
+    if gradient.spec == target {
+        Ok(gradient.clone())
+    } else {
+        gradient.move_on_tape("redistribute", &target)
+    }
 }
 
 /// Makes it an error to differentiate a gradient of which the tape has only a part.
@@ -161,7 +178,7 @@ fn bar(
     let sources = gradients.iter().flatten().chain([&*result]).map(|source| source.edge.clone());
     let inputs = sources.chain(inputs.iter().cloned()).collect();
     let rule = Box::new(move |_: Visit| {
-        let reason = "its gradient leaves the tape, and so cannot be differentiated again; write it in `ShardTensor` ops on the inputs and outputs, or use `dispatch::transposed`";
+        let reason = "its gradient leaves the tape, and so cannot be differentiated again; write it in `ShardTensor` ops on the inputs and outputs, or, if the op is linear in its only input, within `Backward::transposed`";
         Err(Error::invalid(op, reason))
     });
     tape::attach(

@@ -34,7 +34,11 @@ const OP: &str = "grad";
 /// ```
 #[track_caller]
 pub fn grad(output: &ShardTensor, inputs: &[&ShardTensor]) -> Result<Vec<ShardTensor>> {
-    ensure!(output.track_op(), OP, "{output} depends on no tensor that requires a gradient");
+    let why = match tape::is_recording() {
+        true => "depends on no tensor that requires a gradient",
+        false => "is not on the tape, which is off within `no_grad` and `recompute`",
+    };
+    ensure!(output.track_op(), OP, "{output} {why}");
     for (index, input) in inputs.iter().enumerate() {
         ensure!(
             input.track_op(),
@@ -48,23 +52,23 @@ pub fn grad(output: &ShardTensor, inputs: &[&ShardTensor]) -> Result<Vec<ShardTe
 }
 
 fn differentiate(output: &ShardTensor, inputs: &[&ShardTensor]) -> Result<Vec<ShardTensor>> {
-    let keys = Vec::from_iter(inputs.iter().filter_map(|input| input.edge.as_ref()).map(key));
+    let keys = Vec::from_iter(inputs.iter().filter_map(|input| input.edge.as_ref()).map(keys_of));
     let mut goal = Inputs {
-        oldest: keys.iter().map(|key| key.0).min().unwrap_or(u64::MAX),
-        gradients: keys.iter().map(|&key| (key, None)).collect(),
-        reached: HashSet::new(),
-        leads: HashMap::new(),
+        oldest: keys.iter().map(|keys| keys[0].0).min().unwrap_or(u64::MAX),
+        gradients: keys.iter().flatten().map(|&key| (key, None)).collect(),
+        ..Inputs::default()
     };
     let seed = output.ones_like()?.with_lineage(fingerprint((OP, output.lineage)));
     engine::run(output, seed, &mut goal)?;
     let mut results = Vec::new();
-    for (index, (input, key)) in inputs.iter().zip(&keys).enumerate() {
+    for (index, (input, keys)) in inputs.iter().zip(&keys).enumerate() {
         ensure!(
-            goal.reached.contains(key),
+            keys.iter().any(|key| goal.reached.contains(key)) || !goal.unopened.is_empty(),
             OP,
             "the output was not computed from input {index}, {input}; use the tensor that `requires_grad` returned"
         );
-        results.push(match &goal.gradients[key] {
+        let mut terms = keys.iter().filter_map(|key| goal.gradients[key].clone());
+        results.push(match terms.try_fold(None, |sum, term| add(sum, term).map(Some))? {
             Some(gradient) => gradient.redistribute(input.sharding().reduced())?,
             None => input.zeros_like()?,
         });
@@ -89,12 +93,22 @@ fn key(edge: &Edge) -> Key {
     (edge.node.id, edge.output)
 }
 
+/// That of a value, and those of its replays, on which earlier gradients hang.
+fn keys_of(edge: &Edge) -> Vec<Key> {
+    let replays = edge.node.replays.lock();
+    let replays = replays.iter().filter(|replay| replay.0 == edge.output);
+    [key(edge)].into_iter().chain(replays.map(|replay| replay.1)).collect()
+}
+
 /// The goal of `grad`. It spares the parts of the tape that lead to no input, such as the weights.
+#[derive(Default)]
 struct Inputs {
     gradients: HashMap<Key, Option<ShardTensor>>,
     oldest: u64,
     /// The inputs to which some edge has been seen.
     reached: HashSet<Key>,
+    /// The open nodes that no gradient has come to, and behind which an input may hide.
+    unopened: HashSet<u64>,
     /// By the id of a node, whether an input may lie behind it.
     leads: HashMap<u64, bool>,
 }
@@ -109,10 +123,12 @@ impl Inputs {
             }
             let (inputs, is_unknown) = match &*node.state.lock() {
                 State::Leaf(_) => (Vec::new(), false),
+                State::Alias(edge) => (vec![Some(edge.clone())], false),
                 State::Recorded { inputs, is_open, .. } => (inputs.clone(), *is_open),
                 State::Spent => (Vec::new(), true),
             };
             self.leads.insert(node.id, is_unknown);
+            self.unopened.extend(is_unknown.then_some(node.id));
             stack.extend(inputs.iter().flatten().map(|edge| edge.node.clone()));
             new.push((node.id, inputs));
         }
@@ -155,6 +171,7 @@ impl Goal for Inputs {
         for (output, gradient) in gradients.iter().enumerate() {
             gradient.iter().try_for_each(|gradient| self.take((node.id, output), gradient))?;
         }
+        self.unopened.remove(&node.id);
         Ok(self.leads.get(&node.id) == Some(&true))
     }
 }

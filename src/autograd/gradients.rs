@@ -17,6 +17,8 @@ pub struct Gradients {
     pub(crate) by_id: BTreeMap<u64, ShardTensor>,
     /// The parameters of which the loss used a value that had been replaced.
     pub(crate) stale: BTreeSet<u64>,
+    /// Whether they are those of one replica among several.
+    pub(crate) is_of_one_replica: bool,
 }
 
 impl Gradients {
@@ -30,6 +32,7 @@ impl Gradients {
     /// communicate.
     pub fn accumulate(&mut self, other: Self) -> Result<()> {
         self.stale.extend(other.stale);
+        self.is_of_one_replica |= other.is_of_one_replica;
         for (id, gradient) in other.by_id {
             let total = self
                 .by_id
@@ -121,9 +124,12 @@ impl ShardTensor {
         let (_span, _untaped) = (Span::op("backward", None), Recording::set(false));
         let seed = gradient.detach().with_lineage(fingerprint((self.lineage, gradient.lineage)));
         let leaves = Leaves::new(self.mesh().world().comm().is_asynchronous());
+        let is_of_one_replica = self.mesh().replica_count() > 1;
         let mut goal = AllLeaves { leaves, stale: BTreeSet::new() };
         engine::run(self, seed, &mut goal)
-            .and_then(|()| Ok(Gradients { by_id: goal.leaves.finish()?, stale: goal.stale }))
+            .and_then(|()| {
+                Ok(Gradients { by_id: goal.leaves.finish()?, stale: goal.stale, is_of_one_replica })
+            })
             .inspect_err(|error| self.mesh().world().fail_unless_shared(error))
     }
 
@@ -134,7 +140,7 @@ impl ShardTensor {
         leaf
     }
 
-    fn leaf_id(&self) -> Option<u64> {
-        self.edge.as_ref()?.node.leaf_id()
+    pub(crate) fn leaf_id(&self) -> Option<u64> {
+        std::iter::successors(self.edge.clone(), |edge| edge.node.alias_of()).last()?.node.leaf_id()
     }
 }

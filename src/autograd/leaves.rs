@@ -13,7 +13,7 @@ use crate::tensor::ShardTensor;
 
 /// The first sums start at this size, which then doubles: early for a small model, and in few
 /// collectives for a large one.
-const FIRST_BYTES: usize = 256 << 10;
+pub(super) const FIRST_BYTES: usize = 256 << 10;
 
 /// Everything here follows from the tape and from specs, and so is the same on every rank.
 pub(super) struct Leaves {

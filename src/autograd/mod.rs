@@ -1,5 +1,6 @@
 //! Gradients: running the tape backward, and the ways to step off it.
 
+mod batch;
 mod buckets;
 mod engine;
 mod grad;
@@ -8,6 +9,7 @@ mod leaves;
 mod local_map;
 mod recompute;
 
+pub(crate) use batch::{BatchSum, Total};
 pub(crate) use buckets::finish_sums;
 pub use grad::grad;
 pub use gradients::{Gradients, no_grad};

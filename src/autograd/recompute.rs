@@ -1,5 +1,6 @@
 //! Trades time for memory: keeps a function's inputs, and runs it again in backward.
 
+use crate::dispatch::{Precision, autocast};
 use crate::error::{Result, ensure};
 use crate::tensor::ShardTensor;
 use crate::tensor::tape::{self, Recording, State, Step, Visit, Watch};
@@ -34,7 +35,7 @@ pub fn recompute<const N: usize, const M: usize>(
         return f(inputs);
     }
     let world = inputs[0].mesh().world().clone();
-    let draws = world.draws().clone();
+    let (draws, precision) = (world.draws().clone(), Precision::current());
     let mut outputs = tape::off(|| f(inputs))?;
     let kept = inputs.map(|input| input.with_edge(None));
     let lineages = outputs.each_ref().map(|output| output.lineage);
@@ -42,7 +43,7 @@ pub fn recompute<const N: usize, const M: usize>(
         let inputs: [_; N] = std::array::from_fn(|at| kept[at].with_edge(visit.inputs[at].clone()));
         let _as_in_forward = (Recording::set(true), Watch::set(false));
         let later = std::mem::replace(&mut *world.draws(), draws.clone());
-        let outputs = f(inputs.each_ref());
+        let outputs = autocast(precision, || f(inputs.each_ref()));
         *world.draws() = later;
         let outputs = outputs?;
         let same = outputs.each_ref().map(|output| output.lineage) == lineages;

@@ -85,6 +85,11 @@ impl Checkpoint {
         agree(mesh.comm()?, &self.folder, self.read_share(name, &spec))?.moved(&spec)
     }
 
+    /// A fault of the checkpoint as a whole.
+    pub(crate) fn fault(&self, reason: String) -> Error {
+        fault(&self.folder, reason)
+    }
+
     pub(crate) fn has_tensor(&self, name: &str) -> bool {
         self.manifest.tensors.contains_key(name)
     }

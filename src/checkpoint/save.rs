@@ -13,6 +13,8 @@ use super::state::{Contents, State};
 use crate::disk::{agree, fault, on_root, refresh};
 use crate::error::{Result, ensure};
 use crate::fingerprint::fingerprint;
+use crate::local::checksum::checksum;
+use crate::tensor::ShardTensor;
 use crate::trace::Span;
 use crate::world::World;
 
@@ -37,6 +39,7 @@ pub fn save(
     comm.settle(OP, complaint(world, &contents))?;
     let numbers = compare_offers(world, step, &contents)?;
     let random = Random::gather(OP, world)?;
+    contents.tensors.retain(|(_, tensor)| tensor.mesh().replica_index() == 0);
     // One order for all ranks also keeps meshes that overlap from waiting for each other.
     contents.tensors.sort_by_cached_key(|(name, tensor)| file_order(name, tensor.dtype()));
 
@@ -88,6 +91,26 @@ struct Offer {
     ranks: usize,
     spec: u64,
     lineage: Option<u64>,
+    /// Of a replica: the rank's place in it, and the checksum of its share.
+    share: Option<(usize, u64)>,
+}
+
+impl Offer {
+    fn new(tensor: &ShardTensor) -> Result<Self> {
+        let (mesh, checks) = (tensor.mesh(), tensor.mesh().world().settings().checks);
+        // Each replica has lineages of its own, so their values are compared.
+        let (is_replica, ranks) = (mesh.replica_count() > 1, mesh.ranks_of_replicas());
+        let share = || Result::<_>::Ok((mesh.comm()?.rank(), checksum(&tensor.local)?));
+        Ok(Self {
+            mesh: fingerprint((ranks, mesh.shape())),
+            ranks: ranks.len(),
+            spec: fingerprint((tensor.dims(), tensor.dtype(), tensor.sharding())),
+            lineage: (checks && !is_replica).then_some(tensor.lineage),
+            share: (checks && is_replica && !tensor.sharding().is_partial())
+                .then(share)
+                .transpose()?,
+        })
+    }
 }
 
 /// The named things that one rank is to compare with the other ranks'.
@@ -114,10 +137,7 @@ fn compare_offers(world: &World, step: usize, mine: &Contents) -> Result<BTreeMa
         fingerprint(name) as usize % comm.size()
     });
     for (name, tensor) in &mine.tensors {
-        let (mesh, spec) = (tensor.mesh(), tensor.spec().fingerprint());
-        let lineage = world.settings().checks.then_some(tensor.lineage);
-        let offer = Offer { mesh: mesh.id(), ranks: mesh.size(), spec, lineage };
-        offers[judge(name)].tensors.push((name.clone(), offer));
+        offers[judge(name)].tensors.push((name.clone(), Offer::new(tensor)?));
     }
     mine.numbers.iter().for_each(|number| offers[judge(&number.0)].numbers.push(number.clone()));
     let numbers = agreed_numbers(comm.all_to_all_object(&offers)?);
@@ -126,7 +146,8 @@ fn compare_offers(world: &World, step: usize, mine: &Contents) -> Result<BTreeMa
 }
 
 fn agreed_numbers(all: Vec<Offers>) -> Result<BTreeMap<String, u64>, String> {
-    let (mut tensors, mut numbers) = (BTreeMap::new(), BTreeMap::new());
+    let (mut tensors, mut numbers, mut shares) =
+        (BTreeMap::new(), BTreeMap::new(), BTreeMap::new());
     for (rank, offers) in all.into_iter().enumerate() {
         for (name, offer) in offers.tensors {
             let (other, first, count) = tensors.entry(name.clone()).or_insert((rank, offer, 0));
@@ -140,6 +161,11 @@ fn agreed_numbers(all: Vec<Offers>) -> Result<BTreeMap<String, u64>, String> {
                 return Err(format!(
                     "ranks {other} and {rank} have different tensors as {name:?}: they ran different ops, or were given replicated data that differs"
                 ));
+            }
+            if let Some((place, share)) = offer.share
+                && share != *shares.entry((name.clone(), place)).or_insert(share)
+            {
+                return Err(format!("the replicas differ in {name:?}, first on rank {rank}"));
             }
         }
         for (name, value) in offers.numbers {

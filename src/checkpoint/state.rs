@@ -13,13 +13,15 @@ use crate::tensor::{ShardTensor, Spec};
 /// | `Weights` | every parameter, running statistics included, and the count of each `Dropout` |
 /// | `Param` | its value |
 /// | `Sgd`, `AdamW` | the moments, step counts and learning rate |
+/// | `Loader` | its place in the data, and its loss scale |
+/// | `LossScaler` | the scale |
 /// | `(name, ShardTensor)` | the tensor, which comes back off the tape, in the sharding that it has then |
 /// | a `Vec` of these | each of them |
 ///
 /// Other crates cannot implement it: they keep their state in named tensors.
 #[diagnostic::on_unimplemented(
     message = "a checkpoint cannot hold `{Self}`",
-    note = "it holds `Weights`, `Param`, `Sgd`, `AdamW`, `(name, ShardTensor)` and vectors of them",
+    note = "it holds `Weights`, `Param`, `Sgd`, `AdamW`, `Loader`, `LossScaler`, `(name, ShardTensor)` and vectors of them",
     note = "candle's optimizers keep their state private, so a `CandleOptimizer` cannot be saved"
 )]
 pub trait State: Stored {}

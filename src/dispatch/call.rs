@@ -7,6 +7,7 @@ use std::hash::Hasher;
 use candle_core::{DType, Shape};
 use smallvec::SmallVec;
 
+use super::autocast::Precision;
 use super::handler::{Handler, Outputs, Run};
 use super::op::Op;
 use super::registry::{self, HandlerInfo, Registration, Selected};
@@ -86,6 +87,11 @@ pub(crate) fn check_meshes(op: &'static str, specs: &[&Spec]) -> Result<()> {
 
 #[track_caller]
 fn run<O: Op>(op: O, inputs: &[&ShardTensor]) -> Result<Outputs> {
+    // A handler has chosen the dtypes of the ops that it calls.
+    let precision = if RUNNING.get().is_none() { Precision::current() } else { Precision::F32 };
+    let converted = precision.convert(op.cast(), inputs)?;
+    let converted = converted.as_ref().map(Vec::from_iter);
+    let inputs = converted.as_deref().unwrap_or(inputs);
     let mut outputs = dispatch(&op, inputs, None)?;
     if tape::wanted(inputs) {
         record::record(op, inputs, &mut outputs);

@@ -28,6 +28,7 @@
 //! # Ok::<(), shardtensor::Error>(())
 //! ```
 
+pub(crate) mod autocast;
 mod backward;
 mod call;
 mod checks;
@@ -38,6 +39,8 @@ mod record;
 mod registry;
 mod transpose;
 
+pub use autocast::Cast;
+pub(crate) use autocast::{Precision, autocast};
 pub use backward::Backward;
 pub(crate) use call::check_meshes;
 pub use call::{call, call_many, call_next, handler_for};
@@ -49,4 +52,4 @@ pub use op::{Keep, Op};
 pub use registry::Registration;
 pub(crate) use registry::is_overridden;
 pub use registry::{HandlerInfo, OpInfo, ops};
-pub use transpose::transposed;
+pub(crate) use transpose::transposed;

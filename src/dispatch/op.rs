@@ -5,6 +5,7 @@ use std::hash::Hasher;
 
 use candle_core::{DType, Shape};
 
+use super::autocast::Cast;
 use super::backward::Backward;
 use crate::error::{Error, Result};
 use crate::fingerprint::hash_debug;
@@ -37,6 +38,11 @@ pub trait Op: Debug + Send + Sync + Sized + 'static {
     /// The tensors that `gradient` reads, which the tape keeps alive until then.
     fn keep(&self) -> Keep {
         Keep::All
+    }
+
+    /// How its inputs are converted under [`autocast`](crate::autocast), before `check` sees them.
+    fn cast(&self) -> Cast {
+        Cast::Promote
     }
 
     /// Hashes the attributes, so that ranks which disagree on them are caught. The default hashes

@@ -1,16 +1,34 @@
 //! Keeps the gradient of a linear op on the tape, whatever computes it.
 
+use super::backward::Backward;
 use super::call::call;
-use super::op::Op;
-use crate::error::Result;
+use super::op::{Keep, Op};
+use crate::error::{Result, ensure};
 use crate::tensor::ShardTensor;
 use crate::tensor::tape::{self, Step, Visit};
 
-/// The gradient of an op that is linear in its one input, from `grad`, which is that of its result.
-///
-/// `transpose` computes it, and may use rules, shares and saved values. The result can still be
-/// differentiated, as its own gradient is `op`.
-pub fn transposed<O: Op + Clone>(
+impl Backward {
+    /// The gradient of an op that is linear in its only input, and so keeps [nothing](Keep::Nothing).
+    ///
+    /// `transpose` computes it from that of the result, and may use rules, shares and a saved plan. It
+    /// can still be differentiated, as its own gradient is `op`.
+    pub fn transposed<O: Op + Clone>(
+        &self,
+        op: &O,
+        transpose: impl FnOnce(&ShardTensor) -> Result<ShardTensor>,
+    ) -> Result<Vec<Option<ShardTensor>>> {
+        let is_linear = (self.inputs.len(), self.outputs.len(), op.keep()) == (1, 1, Keep::Nothing);
+        ensure!(
+            is_linear,
+            O::NAME,
+            "`transposed` is for a linear op of one input and one output, which has `Keep::Nothing`"
+        );
+        Ok(vec![Some(transposed(op, &self.grad()?, transpose)?)])
+    }
+}
+
+/// `transpose` of `grad`, with `op` as its gradient.
+pub(crate) fn transposed<O: Op + Clone>(
     op: &O,
     grad: &ShardTensor,
     transpose: impl FnOnce(&ShardTensor) -> Result<ShardTensor>,

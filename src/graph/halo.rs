@@ -6,7 +6,7 @@ use std::sync::Arc;
 use candle_core::Tensor;
 
 use super::structure::{Graph, Inner, On, wrap};
-use crate::dispatch::{Backward, Handler, Keep, Op, call, transposed};
+use crate::dispatch::{Backward, Handler, Keep, Op, call};
 use crate::error::Result;
 use crate::fingerprint::fingerprint;
 use crate::local::binary::Binary;
@@ -35,11 +35,10 @@ impl Op for WithHalo {
     }
 
     fn gradient(&self, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {
-        let transpose = |g: &ShardTensor| {
+        backward.transposed(self, |g| {
             let rows = self.graph.without_halo().rows(g, On::Sources)?;
             self.graph.return_halo(&widen(&rows)?, backward.spec(0)?)
-        };
-        backward.each(|_| transposed(self, &backward.grad()?, transpose))
+        })
     }
 
     fn keep(&self) -> Keep {

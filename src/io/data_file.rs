@@ -54,7 +54,7 @@ impl DataFile {
     }
 
     /// What has been asked of this file so far.
-    #[allow(dead_code)]
+
     pub(crate) fn requests(&self) -> Requests {
         self.requests.lock().clone()
     }

@@ -35,6 +35,6 @@ pub use cells::Cells;
 pub use data_file::DataFile;
 pub use edges::Edges;
 pub use options::{DecimalMark, ReadOptions};
-#[allow(unused_imports)]
+
 pub(crate) use read_ahead::{ReadAhead, Requests};
 pub use write::{write_safetensors, write_vtu};

@@ -1,10 +1,9 @@
 //! Limits the norm of gradients.
 
-use super::batches::batches;
 use super::param::{Param, distinct};
-use crate::autograd::{Gradients, finish_sums};
+use crate::autograd::Gradients;
 use crate::error::{Result, ensure};
-use crate::ops::optimizer::{scale, sum_of_squares};
+
 use crate::tensor::ShardTensor;
 use crate::trace::Span;
 use crate::world::Mesh;
@@ -56,22 +55,10 @@ fn clip(
 ) -> Result<f64> {
     let _span = Span::op(OP, None);
     ensure!(max_norm >= 0., OP, "the norm must be at least 0, not {max_norm}");
-    let found = distinct(params)
-        .filter_map(|param| Some((param.id(), gradients.by_id.get(&param.id())?.spec())));
-    let batches = batches(found, |a, b| a.sharding().terms() == b.sharding().terms());
-    let squares = batches.iter().map(|ids| sum_of_squares(&gradients_of(gradients, ids)));
-    let mut squares = squares.collect::<Result<Vec<_>>>()?;
-    finish_sums(squares.iter_mut())?;
-    let norm = total(&squares)?.sqrt();
+    let ids = Vec::from_iter(distinct(params).map(Param::id));
+    let norm = total(&gradients.squares(&ids)?)?.sqrt();
     if norm > max_norm {
-        for ids in batches {
-            let clipped = scale(&gradients_of(gradients, &ids), max_norm / (norm + 1e-6))?;
-            gradients.by_id.extend(ids.into_iter().zip(clipped));
-        }
+        gradients.scale_some(&ids, max_norm / (norm + 1e-6))?;
     }
     Ok(norm)
-}
-
-fn gradients_of<'a>(gradients: &'a Gradients, ids: &[u64]) -> Vec<&'a ShardTensor> {
-    ids.iter().map(|id| &gradients.by_id[id]).collect()
 }

@@ -5,6 +5,7 @@ use candle_core::D;
 use crate::error::{Result, ensure};
 use crate::local::dims::with_len;
 use crate::local::number::accumulator;
+use crate::ops::operand::Beside;
 use crate::tensor::ShardTensor;
 
 /// Which two elements of the last dim a rotary embedding turns together.
@@ -21,6 +22,11 @@ impl ShardTensor {
     pub(crate) fn prelu(&self, slope: &Self) -> Result<Self> {
         let x = self.reduced()?;
         x.gt(0)?.where_cond(&x, &x.broadcast_mul(slope)?)
+    }
+
+    #[track_caller]
+    pub(crate) fn leaky_relu(&self, slope: f64) -> Result<Self> {
+        self.prelu(&slope.beside("leaky_relu", self)?)
     }
 
     /// `x tanh(log(1 + exp(x)))`.

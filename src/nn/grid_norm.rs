@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use super::module::Module;
-use super::param::Param;
+use super::param::{Blend, Param};
 use super::weights::{Init, Weights};
 use crate::error::{Result, ensure};
 use crate::local::dims::with_len;
@@ -131,9 +131,7 @@ impl Running {
             for (running, new) in
                 self.params.iter().zip([mean, (variance * (count / (count - 1.)))?])
             {
-                let old = running.tensor().detach();
-                let mixed = (wide(&old)? * (1. - momentum))?.add(&(new * momentum)?)?;
-                running.set(&mixed.to_dtype(old.dtype())?)?;
+                running.blend(Blend { kept: 1. - momentum, added: (new * momentum)? })?;
             }
         }
         Ok(y)

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use super::activation::Activation;
 use super::module::Module;
 use super::param::Param;
 use super::weights::{Init, Weights};
@@ -177,7 +178,7 @@ impl Module for Dropout {
     }
 }
 
-/// Linear layers with ReLUs between them, and perhaps a layer norm at the end.
+/// Linear layers with an activation between them, and perhaps a layer norm at the end.
 ///
 /// They are named `0`, `2`, `4` and so on, and the norm by the next number, as in a PyTorch
 /// `Sequential`.
@@ -185,6 +186,7 @@ impl Module for Dropout {
 pub struct Mlp {
     layers: Vec<Linear>,
     norm: Option<LayerNorm>,
+    pub(super) activation: Activation,
 }
 
 impl Mlp {
@@ -201,6 +203,7 @@ impl Mlp {
         Ok(Self {
             layers: widths.windows(2).enumerate().map(layer).collect::<Result<_>>()?,
             norm: None,
+            activation: Activation::Relu,
         })
     }
 
@@ -213,6 +216,12 @@ impl Mlp {
             &weights.pp(2 * plain.layers.len() - 1),
         )?;
         Ok(Self { norm: Some(norm), ..plain })
+    }
+
+    /// Sets the activation, which starts as a ReLU.
+    #[must_use]
+    pub fn activation(self, activation: Activation) -> Self {
+        Self { activation, ..self }
     }
 
     pub(super) fn first(&self) -> &Linear {
@@ -228,8 +237,10 @@ impl Mlp {
         residual: Option<&ShardTensor>,
     ) -> Result<ShardTensor> {
         let mut layers = self.layers.iter().enumerate().skip(first);
-        let x = layers.try_fold(x.clone(), |x, (index, layer)| {
-            layer.forward_then(&x, index + 1 < self.layers.len())
+        let x = layers.try_fold(x.clone(), |x, (index, layer)| match self.activation {
+            _ if index + 1 == self.layers.len() => layer.forward(&x),
+            Activation::Relu => layer.forward_then(&x, true),
+            other => other.forward(&layer.forward(&x)?),
         })?;
         match (&self.norm, residual) {
             (Some(norm), Some(residual)) => norm.forward_add(&x, residual),

@@ -1,6 +1,7 @@
 //! Losses. Each is a mean over the whole tensor, whatever the shares, and communicates to give it
 //! replicated.
 
+use crate::dispatch::Precision;
 use crate::error::{Result, ensure};
 use crate::local::number::accumulator;
 use crate::tensor::ShardTensor;
@@ -9,8 +10,9 @@ use crate::tensor::ShardTensor;
 #[track_caller]
 pub fn mse(prediction: &ShardTensor, target: &ShardTensor) -> Result<ShardTensor> {
     // A square may be beyond 16 bits, where the mean is not.
-    let (errors, dtype) = (errors("mse", prediction, target)?, prediction.dtype());
-    errors.to_dtype(accumulator(dtype))?.sqr()?.mean_all()?.to_dtype(dtype)
+    let errors = errors("mse", prediction, target)?;
+    let mean = errors.to_dtype(accumulator(errors.dtype()))?.sqr()?.mean_all()?;
+    if Precision::current() == Precision::F32 { mean.to_dtype(errors.dtype()) } else { Ok(mean) }
 }
 
 /// The mean absolute error.

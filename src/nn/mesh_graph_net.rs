@@ -1,5 +1,6 @@
 //! MeshGraphNet (Pfaff and others, 2021).
 
+use super::activation::Activation;
 use super::layers::Mlp;
 use super::module::Module;
 use super::weights::Weights;
@@ -31,6 +32,16 @@ impl MeshGraphBlock {
         Ok(Self { edge: mlp(3, of_edges)?, node: mlp(2, of_nodes)?, width })
     }
 
+    /// Sets the activation of both MLPs, which starts as a ReLU.
+    #[must_use]
+    pub fn activation(self, activation: Activation) -> Self {
+        Self {
+            edge: self.edge.activation(activation),
+            node: self.node.activation(activation),
+            ..self
+        }
+    }
+
     /// The new destination and edge features. Unless the graph is bipartite, pass the nodes' twice.
     /// Communicates one halo.
     #[track_caller]
@@ -50,15 +61,19 @@ impl MeshGraphBlock {
                 bias.as_ref(),
             )
         };
-        let hidden = graph.join_ends(
-            &term(&self.edge, 1, sources)?,
-            &term(&self.edge, 2, destinations)?,
-            &term(&self.edge, 0, edges)?,
-        )?;
+        let (from, to) = (term(&self.edge, 1, sources)?, term(&self.edge, 2, destinations)?);
+        let (along, activation) = (term(&self.edge, 0, edges)?, self.edge.activation);
+        let hidden = match activation {
+            Activation::Relu => graph.join_ends(&from, &to, &along)?,
+            _ => activation.forward(
+                &(graph.gather_sources(&from)? + graph.gather_destinations(&to)? + &along)?,
+            )?,
+        };
+        drop((from, to, along));
         let edges = self.edge.forward_from(1, &hidden, Some(edges))?;
         let incoming = graph.aggregate(&edges, Aggregation::Sum)?;
-        let hidden =
-            (term(&self.node, 1, &incoming)? + term(&self.node, 0, destinations)?)?.relu()?;
+        let hidden = (term(&self.node, 1, &incoming)? + term(&self.node, 0, destinations)?)?
+            .apply(&activation)?;
         Ok([self.node.forward_from(1, &hidden, Some(destinations))?, edges])
     }
 }
@@ -101,6 +116,17 @@ impl MeshGraphNet {
             decoder: Mlp::new(&[hidden, hidden, hidden, outputs], &weights.pp("dec"))?,
             recompute: false,
         })
+    }
+
+    /// Sets the activation of every MLP, which starts as a ReLU.
+    #[must_use]
+    pub fn activation(self, activation: Activation) -> Self {
+        Self {
+            encoders: self.encoders.map(|encoder| encoder.activation(activation)),
+            blocks: self.blocks.into_iter().map(|block| block.activation(activation)).collect(),
+            decoder: self.decoder.activation(activation),
+            ..self
+        }
     }
 
     /// Whether each block is [recomputed](crate::recompute) in backward, to save memory.

@@ -20,23 +20,31 @@
 //! # Ok::<(), shardtensor::Error>(())
 //! ```
 
+mod activation;
 mod attention;
 mod batches;
 mod bridge;
 mod clip;
 mod conv;
 mod functional;
+mod gradients;
 mod graph_layers;
 mod grid_norm;
 mod layers;
 pub mod loss;
+mod loss_scaler;
+mod matching;
 mod mesh_graph_net;
 mod module;
 mod optimizer;
 mod param;
+mod schedule;
+mod sharded_state;
+mod slot;
 mod spectral;
 mod weights;
 
+pub use activation::Activation;
 pub use attention::SelfAttention;
 pub use bridge::CandleOptimizer;
 pub use clip::{clip_grad_norm, clip_grad_norm_across};
@@ -46,9 +54,13 @@ pub use graph_layers::{GatConv, GcnConv, SageConv};
 pub(crate) use grid_norm::Running;
 pub use grid_norm::{BatchNorm, GroupNorm};
 pub use layers::{Dropout, Embedding, LayerNorm, Linear, Mlp, RmsNorm};
+pub use loss_scaler::LossScaler;
+pub use matching::Matches;
 pub use mesh_graph_net::{MeshGraphBlock, MeshGraphNet};
 pub use module::{Module, Sequential};
 pub use optimizer::{AdamW, Optimizer, Sgd};
 pub use param::Param;
+pub(crate) use param::{Blend, distinct};
+pub use schedule::Schedule;
 pub use spectral::SpectralConv;
 pub use weights::{Init, Weights};

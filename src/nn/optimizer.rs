@@ -1,13 +1,11 @@
-//! Optimizers. Their state is sharded like the parameters, so a step does not communicate.
+//! Optimizers. Their state is sharded like the parameters, so a step need not communicate.
 
-use super::batches::batches;
-use super::param::{Param, distinct};
+use super::param::Param;
+use super::slot::{Names, Numbers, Slot, Slots};
 use crate::autograd::Gradients;
 use crate::checkpoint::{Checkpoint, Contents, Loaded, State, Stored};
 use crate::error::{Result, ensure};
-use crate::local::number::accumulator;
 use crate::local::optimizer::Direction;
-use crate::ops::optimizer as ops;
 use crate::tensor::{ShardTensor, Spec};
 
 /// Changes parameters by their gradients.
@@ -29,55 +27,6 @@ pub trait Optimizer {
     }
 }
 
-/// A parameter with its running averages.
-struct Slot {
-    param: Param,
-    steps: i32,
-    moments: Vec<ShardTensor>,
-}
-
-impl Slot {
-    fn all(params: Vec<Param>) -> Vec<Self> {
-        distinct(&params)
-            .cloned()
-            .map(|param| Self { param, steps: 0, moments: Vec::new() })
-            .collect()
-    }
-
-    /// Sets each parameter that has a gradient to `kept * value - rate * direction`. `numbers` gives
-    /// the rate and Adam's `unbias` of a parameter's so-manieth step.
-    fn step(
-        slots: &mut [Self],
-        gradients: &Gradients,
-        (direction, kept): (Direction, f64),
-        numbers: impl Fn(i32) -> [f64; 2],
-    ) -> Result<()> {
-        let mut due = Vec::new();
-        for slot in slots {
-            due.extend(slot.param.gradient(gradients)?.map(|gradient| (slot, gradient.spec())));
-        }
-        for batch in batches(due, |_, _| true) {
-            let inputs = batch.iter().map(|slot| {
-                let [rate, unbias] = numbers(slot.steps.saturating_add(1));
-                let (value, gradient) =
-                    (slot.param.tensor().detach(), gradients.by_id[&slot.param.id()].detach());
-                // A state that was loaded may have more moments than this direction keeps.
-                let moments = slot.moments.iter().take(direction.moments()).cloned().collect();
-                ops::Slot { value, gradient, moments, rate, unbias }
-            });
-            let results = ops::update(&inputs.collect::<Vec<_>>(), direction, kept)?;
-            for (slot, mut results) in batch.into_iter().zip(results) {
-                slot.param.set(&results.remove(0))?;
-                slot.steps = slot.steps.saturating_add(1);
-                if !results.is_empty() {
-                    slot.moments = results;
-                }
-            }
-        }
-        Ok(())
-    }
-}
-
 /// Refuses a setting that is not from 0 up to, but without, `end`.
 fn check_setting(name: &str, value: f64, end: f64) -> Result<()> {
     let bound = if end.is_finite() { format!("below {end}") } else { "finite".into() };
@@ -89,9 +38,16 @@ fn check_setting(name: &str, value: f64, end: f64) -> Result<()> {
     Ok(())
 }
 
+fn check_groups(slots: &Slots) -> Result<()> {
+    slots.all.iter().try_for_each(|slot| {
+        check_setting("a group's factor on the learning rate", slot.rate_factor, f64::INFINITY)?;
+        check_setting("a group's weight decay", slot.weight_decay.unwrap_or(0.), f64::INFINITY)
+    })
+}
+
 /// Stochastic gradient descent, as in PyTorch.
 pub struct Sgd {
-    slots: Vec<Slot>,
+    slots: Slots,
     rate: f64,
     momentum: f64,
 }
@@ -99,13 +55,29 @@ pub struct Sgd {
 impl Sgd {
     /// Without momentum.
     pub fn new(params: Vec<Param>, learning_rate: f64) -> Self {
-        Self { slots: Slot::all(params), rate: learning_rate, momentum: 0. }
+        Self { slots: Slots::new(&params), rate: learning_rate, momentum: 0. }
     }
 
     /// Sets the momentum.
     #[must_use]
     pub fn momentum(self, momentum: f64) -> Self {
         Self { momentum, ..self }
+    }
+
+    /// Gives some parameters `rate_factor` times the learning rate, also as that changes. It adds
+    /// those that are new.
+    #[must_use]
+    pub fn group(mut self, params: &[Param], rate_factor: f64) -> Self {
+        self.slots.group(params, rate_factor, None);
+        self
+    }
+
+    /// Divides the state of each parameter, and its step, among the ranks that hold the same share of
+    /// it, in all replicas. A step then communicates the new values.
+    #[must_use]
+    pub fn shard_state(mut self) -> Self {
+        self.slots.is_sharded = true;
+        self
     }
 }
 
@@ -118,7 +90,10 @@ impl Optimizer for Sgd {
         } else {
             Direction::Momentum(self.momentum)
         };
-        Slot::step(&mut self.slots, gradients, (direction, 1.), |_| [self.rate, 1.])
+        check_groups(&self.slots)?;
+        let numbers =
+            |slot: &Slot| Numbers { kept: 1., rate: self.rate * slot.rate_factor, unbias: 1. };
+        self.slots.step(gradients, direction, numbers)
     }
 
     fn learning_rate(&self) -> f64 {
@@ -132,7 +107,7 @@ impl Optimizer for Sgd {
 
 /// Adam with decoupled weight decay, as in PyTorch.
 pub struct AdamW {
-    slots: Vec<Slot>,
+    slots: Slots,
     rate: f64,
     betas: [f64; 2],
     eps: f64,
@@ -143,7 +118,7 @@ impl AdamW {
     /// With betas of 0.9 and 0.999, an `eps` of 1e-8 and a weight decay of 0.01.
     pub fn new(params: Vec<Param>, learning_rate: f64) -> Self {
         Self {
-            slots: Slot::all(params),
+            slots: Slots::new(&params),
             rate: learning_rate,
             betas: [0.9, 0.999],
             eps: 1e-8,
@@ -168,6 +143,22 @@ impl AdamW {
     pub fn weight_decay(self, weight_decay: f64) -> Self {
         Self { weight_decay, ..self }
     }
+
+    /// Gives some parameters `rate_factor` times the learning rate, also as that changes, and a weight
+    /// decay of their own. It adds those that are new.
+    #[must_use]
+    pub fn group(mut self, params: &[Param], rate_factor: f64, weight_decay: f64) -> Self {
+        self.slots.group(params, rate_factor, Some(weight_decay));
+        self
+    }
+
+    /// Divides the state of each parameter, and its step, among the ranks that hold the same share of
+    /// it, in all replicas. A step then communicates the new values.
+    #[must_use]
+    pub fn shard_state(mut self) -> Self {
+        self.slots.is_sharded = true;
+        self
+    }
 }
 
 impl Optimizer for AdamW {
@@ -177,10 +168,12 @@ impl Optimizer for AdamW {
         betas.iter().try_for_each(|&beta| check_setting("a beta", beta, 1.))?;
         check_setting("eps", eps, f64::INFINITY)?;
         check_setting("the weight decay", weight_decay, f64::INFINITY)?;
-        let rule = (Direction::Adam { betas, eps }, 1. - rate * weight_decay);
-        Slot::step(&mut self.slots, gradients, rule, |steps| {
-            let filled = betas.map(|beta| 1. - beta.powi(steps));
-            [rate / filled[0], filled[1].sqrt().recip()]
+        check_groups(&self.slots)?;
+        self.slots.step(gradients, Direction::Adam { betas, eps }, |slot| {
+            let rate = rate * slot.rate_factor;
+            let filled = betas.map(|beta| 1. - beta.powi(slot.steps.saturating_add(1)));
+            let kept = 1. - rate * slot.weight_decay.unwrap_or(weight_decay);
+            Numbers { kept, rate: rate / filled[0], unbias: filled[1].sqrt().recip() }
         })
     }
 
@@ -190,62 +183,6 @@ impl Optimizer for AdamW {
 
     fn set_learning_rate(&mut self, rate: f64) {
         self.rate = rate;
-    }
-}
-
-/// The names under which checkpoints hold an optimizer's state. They are part of the format.
-struct Names {
-    optimizer: &'static str,
-    moments: &'static [&'static str],
-}
-
-impl Names {
-    fn of(&self, what: &str, slot: &Slot) -> String {
-        format!("optimizer.{}.{what}.{}", self.optimizer, slot.param.name())
-    }
-
-    fn moments(&self, slot: &Slot) -> Vec<String> {
-        self.moments.iter().map(|moment| self.of(moment, slot)).collect()
-    }
-
-    /// The rate goes with each parameter, so that several optimizers can share a checkpoint.
-    fn list(&self, slots: &[Slot], rate: f64, contents: &mut Contents) {
-        for slot in slots {
-            contents.numbers.push((self.of("step", slot), slot.steps as u64));
-            contents.numbers.push((self.of("lr", slot), rate.to_bits()));
-            contents.tensors.extend(self.moments(slot).into_iter().zip(slot.moments.clone()));
-        }
-    }
-
-    fn wanted(&self, slots: &[Slot], saved: &Checkpoint) -> Result<Vec<(String, Spec)>> {
-        let mut wanted = Vec::new();
-        for slot in slots {
-            saved.number(&self.of("step", slot)).and(saved.number(&self.of("lr", slot)))?;
-            // A parameter that has had no gradient has no moments.
-            if self.moments(slot).iter().any(|name| saved.has_tensor(name)) {
-                let value = slot.param.tensor();
-                let wide = accumulator(value.dtype());
-                let spec = Spec::new(value.shape(), wide, value.mesh(), value.sharding())?;
-                wanted.extend(self.moments(slot).into_iter().map(|name| (name, spec.clone())));
-            }
-        }
-        Ok(wanted)
-    }
-
-    fn put(
-        &self,
-        slots: &mut [Slot],
-        rate: &mut f64,
-        saved: &Checkpoint,
-        loaded: &Loaded,
-    ) -> Result<()> {
-        for slot in slots {
-            *rate = f64::from_bits(saved.number(&self.of("lr", slot))?);
-            slot.steps = saved.number(&self.of("step", slot))?.try_into().unwrap_or(i32::MAX);
-            slot.moments =
-                self.moments(slot).iter().filter_map(|name| loaded.get(name).cloned()).collect();
-        }
-        Ok(())
     }
 }
 

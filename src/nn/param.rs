@@ -3,9 +3,10 @@
 use std::collections::HashSet;
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use candle_core::DType;
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 
 use crate::autograd::Gradients;
 use crate::checkpoint::{Checkpoint, Contents, Loaded, State, Stored};
@@ -25,6 +26,15 @@ struct Inner {
     id: u64,
     value: RwLock<ShardTensor>,
     is_statistic: bool,
+    is_frozen: AtomicBool,
+    /// While blends are deferred, those since they were last taken.
+    deferred: Mutex<Option<Vec<Blend>>>,
+}
+
+/// A step of a running average: the value becomes `kept` times itself, plus `added`.
+pub(crate) struct Blend {
+    pub kept: f64,
+    pub added: ShardTensor,
 }
 
 impl Param {
@@ -52,6 +62,8 @@ impl Param {
             id,
             value: RwLock::new(value.detach().reduced()?.as_leaf(id)),
             is_statistic,
+            is_frozen: false.into(),
+            deferred: Mutex::default(),
         })))
     }
 
@@ -64,7 +76,7 @@ impl Param {
         self.0.is_statistic
     }
 
-    pub(super) fn id(&self) -> u64 {
+    pub(crate) fn id(&self) -> u64 {
         self.0.id
     }
 
@@ -81,28 +93,64 @@ impl Param {
             "the loss uses an old value of \"{}\"; call `tensor()` again after each step, or `detach` the old one",
             self.name()
         );
-        Ok(gradients.by_id.get(&self.id()))
+        ensure!(
+            !gradients.is_of_one_replica,
+            "step",
+            "these are the gradients of one replica, so the replicas would drift apart; get them from `Loader::backward`"
+        );
+        Ok(gradients.by_id.get(&self.id()).filter(|_| !self.is_frozen()))
     }
 
-    /// The current value, on the tape. Take it anew after each step. Does not communicate.
+    /// The current value, on the tape unless it is frozen. Take it anew after each step. Does not
+    /// communicate.
     pub fn tensor(&self) -> ShardTensor {
-        self.0.value.read().clone()
+        let value = self.0.value.read();
+        if self.is_frozen() { value.with_edge(None) } else { value.clone() }
+    }
+
+    /// Sets whether it is left out of training. Then it gets no gradient, and no step changes it.
+    pub fn set_frozen(&self, frozen: bool) {
+        self.0.is_frozen.store(frozen, Ordering::Relaxed);
+    }
+
+    /// Whether it is [frozen](Self::set_frozen).
+    pub fn is_frozen(&self) -> bool {
+        self.0.is_frozen.load(Ordering::Relaxed)
+    }
+
+    /// Takes a step of a running average, or notes it if those are deferred.
+    pub(crate) fn blend(&self, blend: Blend) -> Result<()> {
+        if let Some(deferred) = &mut *self.0.deferred.lock() {
+            deferred.push(blend);
+            return Ok(());
+        }
+        let old = self.tensor().with_edge(None);
+        let new = (old.to_dtype(accumulator(old.dtype()))? * blend.kept)?.add(&blend.added)?;
+        self.set(&new.to_dtype(old.dtype())?)
+    }
+
+    /// Sets whether blends are deferred, and gives those that were.
+    pub(crate) fn defer_blends(&self, defer: bool) -> Vec<Blend> {
+        std::mem::replace(&mut *self.0.deferred.lock(), defer.then(Vec::new)).unwrap_or_default()
     }
 
     /// Replaces the value, and keeps the sharding. Communicates if `value` has another.
     pub fn set(&self, value: &ShardTensor) -> Result<()> {
-        let (old, value) = (self.tensor(), value.detach().to_dtype(self.holds(value.dtype()))?);
+        let old = self.0.value.read().clone();
+        let value = value.detach().to_dtype(self.holds(value.dtype()))?;
         let fits =
             (value.dims(), value.dtype(), value.mesh()) == (old.dims(), old.dtype(), old.mesh());
         ensure!(fits, "param", "cannot set {self:?} to {value}");
-        *self.0.value.write() = value.moved(old.spec())?.as_leaf(self.0.id);
+        // An equal mesh may not know of the replicas.
+        let value = ShardTensor { spec: old.spec.clone(), ..value.moved(old.spec())? };
+        *self.0.value.write() = value.as_leaf(self.0.id);
         old.edge.iter().for_each(|edge| edge.node.retire());
         Ok(())
     }
 }
 
 /// Each parameter once, as tied weights may be listed by several layers.
-pub(super) fn distinct(params: &[Param]) -> impl Iterator<Item = &Param> {
+pub(crate) fn distinct(params: &[Param]) -> impl Iterator<Item = &Param> {
     let mut seen = HashSet::new();
     params.iter().filter(move |param| seen.insert(param.id()))
 }

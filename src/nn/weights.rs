@@ -214,6 +214,16 @@ impl<'a> Weights<'a> {
         self.made.lock().params.clone()
     }
 
+    /// Those whose names are `prefix`, or start with it and a dot, after these weights' own prefix.
+    /// It is an error if there are none.
+    pub fn params_under(&self, prefix: impl ToString) -> Result<Vec<Param>> {
+        let prefix = self.pp(prefix.to_string().trim_end_matches('.')).prefix;
+        let mut params = self.params();
+        params.retain(|param| format!("{}.", param.name()).starts_with(&prefix));
+        ensure!(!params.is_empty(), "weights", "no parameter has been made under {prefix:?}");
+        Ok(params)
+    }
+
     /// Switches the layers made from these weights between training, as they start, and inference.
     pub fn set_training(&self, training: bool) {
         self.training.store(training, Ordering::Relaxed);

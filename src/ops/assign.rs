@@ -6,7 +6,7 @@ use candle_core::shape::Dim;
 use candle_core::{DType, Shape, Tensor};
 
 use super::indexer::run_of;
-use crate::dispatch::{Backward, Handler, Keep, Op, Outputs, call, check_count, check_numbers};
+use crate::dispatch::{Backward, Handler, Keep, Op, Outputs, call, check_count};
 use crate::error::{Result, ensure};
 use crate::local::copy::join;
 use crate::local::rows::Rows;
@@ -130,7 +130,7 @@ impl ShardTensor {
     pub fn scatter(&self, indices: &Self, source: &Self, dim: impl Dim) -> Result<Self> {
         const OP: &str = "scatter";
         let dim = self.dim_index(OP, dim)?;
-        check_numbers(OP, &[self.spec(), source.spec()], 2)?;
+
         let shape = Pick::Element.shape(OP, self.spec(), dim, indices.spec())?;
         let dims = source.dims();
         ensure!(dims == shape.dims(), OP, "the source must have shape {shape:?}, but has {dims:?}");

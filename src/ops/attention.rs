@@ -9,7 +9,7 @@ use std::ops::Range;
 use candle_core::{DType, Shape, Tensor};
 
 use crate::comm::Communicator;
-use crate::dispatch::{Backward, Handler, Op, Outputs, call, check_floats};
+use crate::dispatch::{Backward, Cast, Handler, Op, Outputs, call, check_floats};
 use crate::error::{Result, ensure};
 use crate::local::attention::{self, Running, Upstream};
 use crate::local::binary::Binary;
@@ -257,6 +257,10 @@ fn place(q: &Spec, k: &Spec) -> (Sharding, Sharding) {
 
 impl Op for Attention {
     const NAME: &str = "attention";
+
+    fn cast(&self) -> Cast {
+        Cast::Narrow
+    }
 
     fn check(&self, inputs: &[&Spec]) -> Result<()> {
         check_floats(Self::NAME, inputs, 3)?;

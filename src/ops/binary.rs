@@ -3,12 +3,12 @@
 use candle_core::{DType, Shape};
 
 use super::operand::{Beside, Operand};
-use crate::dispatch::{Backward, Handler, Keep, Op, call, check_floats, check_numbers};
+use crate::dispatch::{Backward, Cast, Handler, Keep, Op, call, check_floats, check_numbers};
 use crate::error::Result;
 use crate::local::binary::Binary;
 use crate::register;
 use crate::rules::{Linearity, broadcast, pointwise};
-use crate::tensor::{ShardTensor, Spec};
+use crate::tensor::{ShardTensor, Spec, tape};
 
 macro_rules! binary_ops {
     ($(
@@ -100,6 +100,10 @@ pub struct Pow;
 impl Op for Pow {
     const NAME: &str = "pow";
 
+    fn cast(&self) -> Cast {
+        Cast::Widen
+    }
+
     fn check(&self, inputs: &[&Spec]) -> Result<()> {
         check_floats("pow", inputs, 2)
     }
@@ -112,20 +116,23 @@ impl Op for Pow {
     fn gradient(&self, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {
         let (g, base, exponent) = (backward.grad()?, backward.input(0)?, backward.input(1)?);
         backward.each(|side| {
-            let (slope, counts) = match side {
-                0 => (
-                    base.broadcast_pow(&(exponent - 1.)?)?.broadcast_mul(exponent)?,
-                    exponent.ne(0.)?,
-                ),
-                _ => (
-                    backward.output(0)?.broadcast_mul(&base.log()?)?,
-                    base.ne(0.)?.broadcast_maximum(&exponent.lt(0.)?)?,
-                ),
+            let mut counts = match side {
+                0 => exponent.ne(0.)?,
+                _ => base.ne(0.)?.broadcast_maximum(&exponent.lt(0.)?)?,
             };
-            // At an exponent of 0 the slope is zero, but its own slope is not.
-            let counts = match side == 0 && backward.is_recorded() {
-                true => slope.eq(&slope)?.broadcast_maximum(&counts)?,
-                false => counts,
+            let mut base = base.clone();
+            if backward.is_recorded() {
+                // At an exponent of 0 the slope is zero, but its own slope is not.
+                if side == 0 {
+                    let ratio = tape::off(|| g.broadcast_div(&base)?.abs())?;
+                    counts = ratio.lt(f64::INFINITY)?.broadcast_maximum(&counts)?;
+                }
+                // What is masked must have finite slopes too.
+                base = counts.where_cond(&base, &1f64.beside(Self::NAME, &base)?)?;
+            }
+            let slope = match side {
+                0 => base.broadcast_pow(&(exponent - 1.)?)?.broadcast_mul(exponent)?,
+                _ => backward.output(0)?.broadcast_mul(&base.log()?)?,
             };
             g.mul(&slope)?.masked(&counts)?.sum_to(backward.spec(side)?.dims())
         })

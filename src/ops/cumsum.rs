@@ -4,7 +4,7 @@ use candle_core::shape::Dim;
 use candle_core::{DType, Shape, Tensor};
 
 use crate::comm::Communicator;
-use crate::dispatch::{Backward, Handler, Keep, Op, Outputs, call, check_numbers};
+use crate::dispatch::{Backward, Cast, Handler, Keep, Op, Outputs, call, check_numbers};
 use crate::error::Result;
 use crate::local::binary::Binary;
 use crate::local::cast::widen;
@@ -29,6 +29,10 @@ pub struct Cumsum {
 
 impl Op for Cumsum {
     const NAME: &str = "cumsum";
+
+    fn cast(&self) -> Cast {
+        Cast::Widen
+    }
 
     fn check(&self, inputs: &[&Spec]) -> Result<()> {
         check_numbers(Self::NAME, inputs, 1)

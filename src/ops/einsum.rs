@@ -3,7 +3,7 @@
 use candle_core::{DType, Shape, Tensor};
 
 use super::matmul::plain;
-use crate::dispatch::{Backward, Handler, Keep, Op, Outputs, call, check_floats, check_numbers};
+use crate::dispatch::{Backward, Cast, Handler, Keep, Op, Outputs, call, check_floats};
 use crate::error::{Result, ensure};
 use crate::local::copy::reshape;
 use crate::local::matmul::matmul;
@@ -65,6 +65,10 @@ impl Contract {
 
 impl Op for Contract {
     const NAME: &str = "contract";
+
+    fn cast(&self) -> Cast {
+        Cast::Narrow
+    }
 
     fn check(&self, inputs: &[&Spec]) -> Result<()> {
         check_floats(OP, inputs, 2)
@@ -162,7 +166,6 @@ impl ShardTensor {
     #[track_caller]
     pub fn einsum(equation: &str, operands: &[impl AsRef<Self>]) -> Result<Self> {
         let operands = Vec::from_iter(operands.iter().map(AsRef::as_ref));
-        check_numbers(OP, &Vec::from_iter(operands.iter().map(|x| x.spec())), operands.len())?;
         let shapes = Vec::from_iter(operands.iter().map(|x| x.dims()));
         let parsed = Equation::parse(OP, &explicit(equation), &shapes, &[])?;
         let (names, lens): (Vec<_>, Vec<_>) = parsed.lens.into_iter().unzip();
@@ -210,7 +213,9 @@ impl ShardTensor {
             "dot",
             "needs two vectors of one length, but got {a:?} and {b:?}"
         );
-        check_numbers("dot", &[self.spec(), rhs.spec()], 2)?;
+        if self.dtype() != rhs.dtype() {
+            return self.mul(rhs)?.sum_all();
+        }
         let wide = |x: &Self| x.to_dtype(accumulator(x.dtype()));
         wide(self)?.mul(&wide(rhs)?)?.sum_all()?.to_dtype(self.dtype())
     }

@@ -6,13 +6,13 @@
 
 use candle_core::{DType, Shape, Tensor};
 
-use crate::comm::Communicator;
-use crate::dispatch::{Backward, Handler, Keep, Op, Outputs, call, check_floats};
+use super::lines::transpose;
+use crate::dispatch::{Backward, Cast, Handler, Keep, Op, Outputs, call, check_floats};
 use crate::error::{Result, ensure};
-use crate::local::copy::{join, reshape};
+use crate::local::copy::reshape;
 use crate::local::dims::with_len;
 use crate::local::fft::Transform;
-use crate::local::rows::Rows;
+
 use crate::register;
 use crate::sharding::{Along, Split};
 use crate::tensor::{ShardTensor, Spec};
@@ -66,22 +66,12 @@ impl Fft {
     }
 }
 
-/// Turns lines that are split along one of their first two dims into lines split along the other.
-fn transpose(
-    comm: &Communicator,
-    x: &Tensor,
-    (dim, from): (usize, &Split),
-    to: &Split,
-) -> Result<Tensor> {
-    let parts = (0..comm.size()).map(|rank| Rows::Range(to.span(rank)).select(x, 1 - dim));
-    let mine = with_len(x.dims(), 1 - dim, to.share(comm.rank()));
-    let shapes: Vec<Shape> =
-        from.shares().into_iter().map(|len| with_len(&mine, dim, len).into()).collect();
-    join(&comm.all_to_all_into(&parts.collect::<Result<Vec<_>>>()?, &shapes)?, dim)
-}
-
 impl Op for Fft {
     const NAME: &str = "fft";
+
+    fn cast(&self) -> Cast {
+        Cast::Widen
+    }
 
     fn check(&self, inputs: &[&Spec]) -> Result<()> {
         check_floats(Self::NAME, inputs, 1)?;

@@ -4,7 +4,7 @@ use std::hash::{Hash, Hasher};
 
 use candle_core::{DType, Shape, Tensor};
 
-use crate::dispatch::{Backward, Handler, Keep, Op, Outputs, call, check_floats};
+use crate::dispatch::{Backward, Cast, Handler, Keep, Op, Outputs, call, check_floats};
 use crate::error::{Error, Result, ensure};
 use crate::local::copy::reshape;
 use crate::local::matmul::{Epilogue, matmul};
@@ -68,6 +68,10 @@ impl Matmul {
 
 impl Op for Matmul {
     const NAME: &str = "matmul";
+
+    fn cast(&self) -> Cast {
+        Cast::Narrow
+    }
 
     fn check(&self, inputs: &[&Spec]) -> Result<()> {
         check_floats(Self::NAME, inputs, 2)
@@ -147,6 +151,10 @@ pub struct Linear {
 
 impl Op for Linear {
     const NAME: &str = "linear";
+
+    fn cast(&self) -> Cast {
+        Cast::Narrow
+    }
 
     fn check(&self, inputs: &[&Spec]) -> Result<()> {
         check_floats(Self::NAME, inputs, inputs.len().clamp(2, 3))?;

@@ -16,6 +16,7 @@ mod generate;
 mod grid;
 mod index;
 pub(crate) mod indexer;
+mod lines;
 mod mask;
 mod matmul;
 mod norm;

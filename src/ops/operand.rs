@@ -4,7 +4,7 @@ use candle_core::op::CmpOp;
 use candle_core::scalar::Scalar;
 use candle_core::{DType, Device, Tensor, WithDType};
 
-use crate::error::{Error, Result, ensure};
+use crate::error::{Result, ensure};
 use crate::fingerprint::fingerprint;
 use crate::local::cast::cast;
 use crate::local::checksum::checksum;
@@ -39,13 +39,19 @@ pub trait Beside: Sized {
 
 impl Beside for &ShardTensor {
     fn beside(self, op: &'static str, like: &ShardTensor) -> Result<ShardTensor> {
-        if self.dims() != like.dims() {
-            let reason = format!(
-                "the shapes {:?} and {:?} differ; `broadcast_{op}` broadcasts them",
-                like.dims(),
-                self.dims()
+        let (dims, wanted) = (self.dims(), like.dims());
+        if op == "masked_fill" {
+            ensure!(
+                dims == wanted || dims.is_empty(),
+                op,
+                "the value must be a scalar or {wanted:?}, not {dims:?}"
             );
-            return Err(Error::invalid(op, reason));
+        } else {
+            ensure!(
+                dims == wanted,
+                op,
+                "the shapes {wanted:?} and {dims:?} differ; `broadcast_{op}` broadcasts them"
+            );
         }
         Ok(self.clone())
     }

@@ -5,7 +5,7 @@ use std::hash::Hasher;
 use candle_core::DType;
 
 use super::overrides::is_arithmetic_overridden;
-use crate::dispatch::{Handler, Op, Outputs, call, call_many, check_count};
+use crate::dispatch::{Cast, Handler, Op, Outputs, call, call_many, check_count};
 use crate::error::{Result, ensure};
 use crate::fingerprint::fingerprint;
 use crate::local::number::accumulator;
@@ -75,6 +75,10 @@ pub struct OptimizerStep {
 
 impl Op for OptimizerStep {
     const NAME: &str = "optimizer_step";
+
+    fn cast(&self) -> Cast {
+        Cast::Never
+    }
 
     fn check(&self, inputs: &[&Spec]) -> Result<()> {
         let counts = self.numbers.iter().map(|(moments, ..)| 2 + moments);

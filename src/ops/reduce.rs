@@ -7,7 +7,9 @@ use candle_core::shape::{Dim, Dims};
 use candle_core::{DType, Shape};
 
 use super::operand::Beside;
-use crate::dispatch::{Backward, Handler, Keep, Op, Outputs, call, check_floats, check_numbers};
+use crate::dispatch::{
+    Backward, Cast, Handler, Keep, Op, Outputs, call, check_floats, check_numbers,
+};
 use crate::error::{Result, ensure};
 use crate::local::copy::reshape;
 use crate::local::number::accumulator;
@@ -117,6 +119,10 @@ impl Sum {
 
 impl Op for Sum {
     const NAME: &str = "sum";
+
+    fn cast(&self) -> Cast {
+        Cast::Widen
+    }
 
     fn check(&self, inputs: &[&Spec]) -> Result<()> {
         if self.mean {

@@ -3,7 +3,7 @@
 use candle_core::shape::Dim;
 use candle_core::{DType, Shape};
 
-use crate::dispatch::{Backward, Handler, Keep, Op, Outputs, call, check_count, transposed};
+use crate::dispatch::{Backward, Handler, Keep, Op, Outputs, call, check_count};
 use crate::error::{Result, ensure};
 use crate::local::copy::{join, pad};
 use crate::local::dims::with_len;
@@ -45,7 +45,7 @@ impl Op for Narrow {
 
     fn gradient(&self, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {
         let x = backward.spec(0)?;
-        backward.each(|_| transposed(self, &backward.grad()?, |g| self.padded(g, x)))
+        backward.transposed(self, |g| self.padded(g, x))
     }
 
     fn keep(&self) -> Keep {

@@ -4,7 +4,7 @@ use candle_core::shape::Dim;
 use candle_core::{DType, Shape};
 
 use super::overrides::is_arithmetic_overridden;
-use crate::dispatch::{Backward, Handler, Keep, Op, Outputs, call, check_floats};
+use crate::dispatch::{Backward, Cast, Handler, Keep, Op, Outputs, call, check_floats};
 use crate::error::{Result, ensure};
 use crate::local::number::accumulator;
 use crate::local::softmax::{softmax, softmax_backward};
@@ -24,6 +24,10 @@ pub struct Softmax {
 
 impl Op for Softmax {
     const NAME: &str = "softmax";
+
+    fn cast(&self) -> Cast {
+        if self.log { Cast::Widen } else { Cast::Promote }
+    }
 
     fn check(&self, inputs: &[&Spec]) -> Result<()> {
         check_floats(Self::NAME, inputs, 1)

@@ -7,12 +7,13 @@
 use candle_core::shape::Dim;
 use candle_core::{D, DType, Shape, Tensor};
 
+use super::lines::transpose;
 use crate::comm::Communicator;
 use crate::dispatch::{Backward, Handler, Keep, Op, Outputs, call_many, check_numbers};
 use crate::error::{Error, Result, ensure};
 use crate::local::cast::cast;
-use crate::local::copy::{join, reshape};
-use crate::local::device::zeros;
+use crate::local::copy::{flatten, join, reshape};
+
 use crate::local::dims::with_len;
 use crate::local::ids::{id_tensor, tensor_ids};
 use crate::local::number::accumulator;
@@ -20,7 +21,7 @@ use crate::local::order::{Order, key_bits};
 use crate::local::rows::{Rows, cut};
 use crate::local::sort::locate;
 use crate::register;
-use crate::sharding::{Along, Placement, ReduceOp, Split};
+use crate::sharding::{ReduceOp, Split};
 use crate::tensor::{ShardTensor, Spec};
 
 /// The bits of a key that one round of the search for a cut settles.
@@ -65,63 +66,65 @@ impl Op for Sort {
 fn sort(op: &Sort, inputs: &[&ShardTensor]) -> Result<Outputs> {
     let (dim, order) = (inputs[0].rank() - 1, Order { descending: op.descending });
     let x = inputs[0].reduced()?.in_order(dim)?;
-    let ids = cast(&x.spec.rows(dim)?.list(x.device())?, DType::U32)?;
-    let runs = order.sort([&x.local, &ids.broadcast_as(x.local.shape())?], op.len)?;
-    let split = x.sharding().sharded(dim);
-    let resized = |len: usize, split: Option<Split>| {
-        let sharding =
-            split.into_iter().fold(x.sharding().clone(), |all, one| all.with_split(dim, one));
-        Spec::new(with_len(x.dims(), dim, len), x.dtype(), x.mesh(), sharding)
+    let (&len, others) = x.local.dims().split_last().expect("a last dim");
+    let lines: usize = others.iter().product();
+    let ids = cast(&x.spec.rows(dim)?.list(x.device())?, DType::U32)?.broadcast_as((lines, len))?;
+    let (mut sorted, mut sharding) =
+        (order.sort([&reshape(&x.local, &[lines, len])?, &ids], op.len)?, x.sharding().clone());
+    if let Some((axis, held)) = x.sharding().sharded(dim) {
+        let (comm, ranks) = (x.mesh().axis_comm(axis)?, held.parts());
+        let owned = if op.len == held.len() { held.clone() } else { Split::even(op.len, ranks) };
+        let kept =
+            Split::from_shares(&Vec::from_iter(held.shares().iter().map(|&len| len.min(op.len))));
+        // The ranks of an axis have as many lines.
+        sorted = match lines {
+            _ if ranks == 1 || lines == 0 => sorted,
+            _ if lines < ranks => by_cuts(comm, order, sorted, &owned)?,
+            _ => by_lines(comm, order, sorted, [&kept, &owned])?,
+        };
+        sharding = sharding.with_split(dim, owned);
+    }
+    let output = |share: &Tensor| {
+        let spec = Spec::new(with_len(x.dims(), dim, op.len), share.dtype(), x.mesh(), &sharding)?;
+        ShardTensor::from_share(reshape(share, spec.local_shape().dims())?, spec)
     };
-    let changed = split.filter(|_| op.len < x.dims()[dim]);
-    let result = resized(op.len, changed.map(|(_, split)| Split::even(op.len, split.parts())))?;
-    let Some((axis, split)) = split.filter(|(_, split)| split.parts() > 1) else {
-        return Ok(wrap(runs, &result)?.into());
-    };
-    let is_free =
-        |&other: &usize| x.sharding().axis_of(other).is_none() && x.dims()[other] >= split.parts();
-    let Some(lines) = (0..dim).filter(is_free).max_by_key(|&other| x.dims()[other]) else {
-        return Ok(wrap(by_cuts(order, runs, &result, axis)?, &result)?.into());
-    };
-    let kept =
-        Split::from_shares(&Vec::from_iter(split.shares().iter().map(|&len| len.min(op.len))));
-    let by_lines = x.sharding().with(axis, Along::bare(Placement::Shard(lines)));
-    let [values, ids] = wrap(runs, &resized(kept.len(), Some(kept))?)?;
-    let (values, ids) = (values.redistribute(&by_lines)?, ids.redistribute(&by_lines)?);
-    let sorted = order.sort([&values.local, &ids.local], op.len)?;
-    let [values, ids] = wrap(sorted, &result.with_sharding(Sort::NAME, by_lines)?)?;
-    Ok([values.moved(&result)?, ids.redistribute(result.sharding())?].into())
+    Ok([output(&sorted[0])?, output(&sorted[1])?].into())
 }
 
 register!(Handler::new("merge", sort));
 
-fn wrap([values, ids]: [Tensor; 2], spec: &Spec) -> Result<[ShardTensor; 2]> {
-    let of_ids = Spec::new(spec.shape(), DType::U32, spec.mesh(), spec.sharding())?;
-    Ok([ShardTensor::from_share(values, spec.clone())?, ShardTensor::from_share(ids, of_ids)?])
+/// From this rank's sorted run of each line, values and ids, to its `owned` part of the whole lines.
+fn by_lines(
+    comm: &Communicator,
+    order: Order,
+    [values, ids]: [Tensor; 2],
+    [kept, owned]: [&Split; 2],
+) -> Result<[Tensor; 2]> {
+    let lines = Split::even(values.dims()[0], comm.size());
+    let whole = |runs: &Tensor| transpose(comm, runs, (1, kept), &lines);
+    let [values, ids] = order.sort([&whole(&values)?, &whole(&ids)?], owned.len())?;
+    let part = |whole: &Tensor| transpose(comm, whole, (0, &lines), owned);
+    Ok([part(&values)?, part(&ids)?])
 }
 
-/// This rank's share of `result`, from its sorted run of each line.
-fn by_cuts(order: Order, runs: [Tensor; 2], result: &Spec, axis: usize) -> Result<[Tensor; 2]> {
-    let (comm, dims) = (result.mesh().axis_comm(axis)?, result.local_shape().dims());
-    let (dim, split) = result.axes()[axis].sharded().expect("the axis splits the last dim");
-    let (lines, len) = (dims[..dim].iter().product(), runs[0].dims()[dim]);
+/// The same with the lines end to end, where each value goes straight to its rank.
+fn by_cuts(
+    comm: &Communicator,
+    order: Order,
+    runs: [Tensor; 2],
+    owned: &Split,
+) -> Result<[Tensor; 2]> {
     let mut merged = [Vec::new(), Vec::new()];
-    for line in 0..lines {
-        let line = |x: &Tensor| {
-            reshape(&Rows::Range(line..line + 1).select(&reshape(x, &[lines, len])?, 0)?, &[len])
-        };
+    for line in 0..runs[0].dims()[0] {
+        let line = |x: &Tensor| flatten(&Rows::Range(line..line + 1).select(x, 0)?);
         let (values, ids) = (line(&runs[0])?, line(&runs[1])?);
         let cuts =
-            find_cuts(comm, &order.keys(&values)?, key_bits(values.dtype()), split.offsets())?;
+            find_cuts(comm, &order.keys(&values)?, key_bits(values.dtype()), owned.offsets())?;
         let trade = |run: &Tensor| join(&comm.all_to_all(&cut(run, &cuts)?)?, 0);
         let sorted = order.sort([&trade(&values)?, &trade(&ids)?], usize::MAX)?;
         merged.iter_mut().zip(sorted).for_each(|(all, line)| all.push(line));
     }
-    let share = |at: usize| match lines {
-        0 => zeros(dims, runs[at].dtype(), comm.device()),
-        _ => reshape(&join(&merged[at], 0)?, dims),
-    };
-    Ok([share(0)?, share(1)?])
+    Ok([join(&merged[0], 0)?, join(&merged[1], 0)?])
 }
 
 /// For each of `places` in the merger of all ranks' ascending keys, how many of this rank's come
@@ -214,7 +217,11 @@ impl ShardTensor {
         let mut value = row(place as usize)?;
         if place.fract() > 0. {
             let next = row(place as usize + 1)?;
-            value = (value * (1. - place.fract()))?.add(&(next * place.fract())?)?;
+            let (gap, part) = (next.sub(&value)?, place.fract());
+            // The first form is exact between equal values, and the second takes infinite ones.
+            let (stepped, mixed) =
+                ((&value + &gap * part)?, ((&value * (1. - part))? + next * part)?);
+            value = gap.abs()?.lt(f64::INFINITY)?.where_cond(&stepped, &mixed)?;
         }
         let greatest = row(last)?;
         greatest.eq(&greatest)?.where_cond(&value, &greatest)?.to_dtype(dtype)

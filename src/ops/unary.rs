@@ -5,7 +5,7 @@ use candle_core::{DType, Shape};
 use super::curvature::curvature;
 use super::operand::check_fits;
 use crate::dispatch::{
-    Backward, Handler, Keep, Op, Outputs, call, check_count, check_floats, check_numbers,
+    Backward, Cast, Handler, Keep, Op, Outputs, call, check_count, check_floats, check_numbers,
     is_overridden,
 };
 use crate::error::Result;
@@ -49,6 +49,11 @@ macro_rules! unary_ops {
 
             fn keep(&self) -> Keep {
                 keep(self.kernel())
+            }
+
+            fn cast(&self) -> Cast {
+                use Unary::{Exp, Log, Powf, Recip, Sqr};
+                if matches!(self.kernel(), Exp | Log | Powf(_) | Recip | Sqr) { Cast::Widen } else { Cast::Promote }
             }
         }
 

@@ -38,6 +38,8 @@ pub(crate) struct Node<V> {
     pub op: &'static str,
     pub outputs: Vec<Spec>,
     pub state: Mutex<State<V>>,
+    /// Where `grad` has replayed it: an output, and the node and the output that then stood for that.
+    pub replays: Mutex<Vec<(usize, (u64, usize))>>,
     /// For a parameter's value: the ids from which it is no longer the current one.
     pub(super) retired: AtomicU64,
 }
@@ -51,6 +53,8 @@ pub(crate) enum State<V> {
         /// Whether it may depend on older nodes that are not among its inputs.
         is_open: bool,
     },
+    /// Another name for a value, in which `grad` tells its uses apart. It holds nothing to free.
+    Alias(Edge<V>),
     /// Backward has run it, and freed what it held.
     Spent,
 }
@@ -72,12 +76,19 @@ impl<V> Node<V> {
         self.retired.load(Ordering::Relaxed) < id
     }
 
-    /// Takes what the node holds. A leaf stays one.
-    pub fn spend(&self) -> State<V> {
-        match &mut *self.state.lock() {
-            State::Leaf(id) => State::Leaf(*id),
-            state => std::mem::replace(state, State::Spent),
+    /// The value of which this is another name.
+    pub fn alias_of(&self) -> Option<Edge<V>> {
+        match &*self.state.lock() {
+            State::Alias(Edge { node, output }) => {
+                Some(Edge { node: node.clone(), output: *output })
+            }
+            _ => None,
         }
+    }
+
+    /// Takes what a recorded node holds.
+    pub fn spend(&self) -> State<V> {
+        std::mem::replace(&mut *self.state.lock(), State::Spent)
     }
 }
 
@@ -98,8 +109,10 @@ impl<V> Drop for Node<V> {
     /// Unlinks the nodes behind this one in a loop, as a long chain would overflow the stack.
     fn drop(&mut self) {
         fn unlink<V>(node: &mut Node<V>, orphans: &mut Vec<Edge<V>>) {
-            if let State::Recorded { inputs, .. } = node.state.get_mut() {
-                orphans.extend(inputs.drain(..).flatten());
+            match std::mem::replace(node.state.get_mut(), State::Spent) {
+                State::Recorded { inputs, .. } => orphans.extend(inputs.into_iter().flatten()),
+                State::Alias(edge) => orphans.push(edge),
+                State::Leaf(_) | State::Spent => {}
             }
         }
 

@@ -58,7 +58,7 @@ impl ShardTensor {
     pub fn to_root(&self, root: usize) -> Result<Self> {
         ensure!(root < self.mesh().size(), "to_root", "{:?} has no rank {root}", self.mesh());
         match self.rank() {
-            0 => self.reduced(),
+            0 => self.redistribute(self.sharding().reduced()),
             _ => self.move_on_tape("to_root", &self.spec.at_root("to_root", root)?),
         }
     }
@@ -89,8 +89,9 @@ impl ShardTensor {
 
     #[track_caller]
     pub(crate) fn move_on_tape(&self, op: &'static str, target: &Spec) -> Result<Self> {
+        // Whether anything moves depends on the ranks, and what `grad` gives must not.
         if self.spec == *target {
-            return Ok(self.clone());
+            return Ok(self.alias());
         }
         let _scope = Scope::enter(op, fingerprint((self.lineage, target.fingerprint())));
         let mut moved = [self.with_edge(None).moved(target)?];

@@ -173,6 +173,22 @@ impl Spec {
         Self::resolve(op, self.shape().clone(), self.dtype(), &self.mesh().flatten(), split.into())
     }
 
+    /// The same shares on all replicas' ranks, where a last mesh axis, with this placement, runs
+    /// through the ranks that hold one share.
+    pub(crate) fn with_copies(&self, op: &'static str, copies: Along) -> Result<Self> {
+        let sharded =
+            self.axes().iter().cloned().enumerate().filter(|(_, along)| along.sharded().is_some());
+        let (axes, shards): (Vec<_>, Vec<_>) = sharded.unzip();
+        let sharding = Sharding::from_axes(shards.into_iter().chain([copies]));
+        Self::resolve(
+            op,
+            self.shape().clone(),
+            self.dtype(),
+            &self.mesh().with_replicas(&axes),
+            sharding,
+        )
+    }
+
     pub(crate) fn with_sharding(&self, op: &'static str, sharding: Sharding) -> Result<Self> {
         if sharding == *self.sharding() {
             return Ok(self.clone());

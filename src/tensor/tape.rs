@@ -81,6 +81,16 @@ impl ShardTensor {
         }
     }
 
+    /// The same value, as one of its own on the tape.
+    pub(super) fn alias(&self) -> Self {
+        let mut alias = [self.clone()];
+        if let Some(edge) = self.edge.as_ref().filter(|_| is_recording()) {
+            attach(edge.node.op, State::Alias(edge.clone()), &mut alias);
+        }
+        let [alias] = alias;
+        alias
+    }
+
     pub(crate) fn with_edge(&self, edge: Option<Edge>) -> Self {
         Self { local: self.local.clone(), spec: self.spec.clone(), lineage: self.lineage, edge }
     }
@@ -111,6 +121,7 @@ pub(crate) fn attach(op: &'static str, state: State, outputs: &mut [ShardTensor]
         op,
         outputs: specs,
         state: Mutex::new(state),
+        replays: Mutex::default(),
         retired: u64::MAX.into(),
     });
     for (output, tensor) in outputs.iter_mut().enumerate() {

@@ -19,11 +19,13 @@ pub(crate) struct Draws {
     pub start: Counter,
     pub layers: HashMap<LayerKey, Counter>,
     pub(super) calls: HashMap<u64, u64>,
+    /// What changes the seed of every layer, for one sample.
+    pub(super) salt: u64,
 }
 
 impl Default for Draws {
     fn default() -> Self {
         let (meshes, layers, calls) = Default::default();
-        Self { meshes, start: (UNSEEDED, 0), layers, calls }
+        Self { meshes, start: (UNSEEDED, 0), layers, calls, salt: 0 }
     }
 }

@@ -29,12 +29,16 @@ use crate::sharding::{Sharding, grid};
 pub struct Mesh(Arc<Inner>);
 
 /// A mesh, for as long as something else holds it.
-#[derive(Default)]
 pub(crate) struct WeakMesh(Weak<Inner>);
 
 impl WeakMesh {
     pub fn upgrade(&self) -> Option<Mesh> {
         self.0.upgrade().map(Mesh)
+    }
+
+    /// Whether it lives, and is no clone of this mesh.
+    pub fn is_other_than(&self, mesh: &Mesh) -> bool {
+        self.0.strong_count() > 0 && self.0.as_ptr() != Arc::as_ptr(&mesh.0)
     }
 }
 
@@ -46,6 +50,8 @@ struct Inner {
     names: Vec<String>,
     id: u64,
     member: Option<Member>,
+    /// The ranks of each replica in turn, if this is one of several.
+    replicas: Option<Arc<[usize]>>,
 }
 
 /// The caller's place in a mesh.
@@ -100,13 +106,23 @@ impl Mesh {
     }
 
     fn build(world: &World, ranks: Vec<usize>, shape: Vec<usize>, names: Vec<String>) -> Self {
+        Self::build_among(None, world, ranks, shape, names)
+    }
+
+    pub(super) fn build_among(
+        replicas: Option<Arc<[usize]>>,
+        world: &World,
+        ranks: Vec<usize>,
+        shape: Vec<usize>,
+        names: Vec<String>,
+    ) -> Self {
         let member = world.comm().among(ranks.clone()).map(|whole| {
             let coordinate = grid::coordinate(whole.rank(), &shape);
             let along = |axis| whole.among(spanned(&ranks, &shape, &coordinate, &[axis]));
             Member { axes: (0..shape.len()).filter_map(along).collect(), coordinate, whole }
         });
         let id = fingerprint((&ranks, &shape));
-        Self(Arc::new(Inner { world: world.clone(), ranks, shape, names, id, member }))
+        Self(Arc::new(Inner { world: world.clone(), ranks, shape, names, id, member, replicas }))
     }
 
     /// The world that the ranks belong to.
@@ -179,7 +195,8 @@ impl Mesh {
     pub fn flatten(&self) -> Self {
         match self.shape() {
             [_] => self.clone(),
-            _ => Self::build(
+            _ => Self::build_among(
+                self.0.replicas.clone(),
                 self.world(),
                 self.ranks().to_vec(),
                 vec![self.size()],
@@ -205,6 +222,15 @@ impl Mesh {
         } else {
             Ok(())
         }
+    }
+
+    /// The ranks of each replica in turn. A mesh that is no replica counts as the only one.
+    pub(crate) fn ranks_of_replicas(&self) -> &[usize] {
+        self.0.replicas.as_deref().unwrap_or(self.ranks())
+    }
+
+    pub(super) fn names(&self) -> &[String] {
+        &self.0.names
     }
 
     pub(crate) fn downgrade(&self) -> WeakMesh {

@@ -6,6 +6,7 @@ mod launcher;
 mod mesh;
 mod observe;
 mod rank;
+mod replicas;
 mod streams;
 mod variables;
 mod view;

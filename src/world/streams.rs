@@ -1,6 +1,6 @@
 //! Names the stream of each random draw, alike on every rank.
 
-use super::draws::{Counter, LayerKey, UNSEEDED};
+use super::draws::{Counter, Draws, LayerKey, UNSEEDED};
 use super::mesh::Mesh;
 use super::view::World;
 use crate::fingerprint::fingerprint;
@@ -30,7 +30,22 @@ fn own_seed(ranks: &[usize], world: usize) -> u64 {
 
 impl World {
     pub(crate) fn next_stream(&self, layer: LayerKey) -> Stream {
-        advance(self.draws().layers.entry(layer).or_insert((layer.0, 0)), 0)
+        let mut draws = self.draws();
+        let seed = layer.0 ^ draws.salt;
+        advance(draws.layers.entry(layer).or_insert((seed, 0)), 0)
+    }
+
+    /// Runs `f` with random numbers that follow from `seed`, and neither from nor into other draws.
+    pub(crate) fn with_seed<T>(&self, seed: u64, f: impl FnOnce() -> T) -> T {
+        let swap = |other: Draws| {
+            let mut draws = self.draws();
+            let calls = std::mem::take(&mut draws.calls);
+            std::mem::replace(&mut *draws, Draws { calls, ..other })
+        };
+        let outer = swap(Draws { start: (seed, 0), salt: seed, ..Draws::default() });
+        let result = f();
+        swap(outer);
+        result
     }
 
     /// Numbers the calls of a layer from 1. A call that is recomputed gets its old number.

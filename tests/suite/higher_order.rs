@@ -87,6 +87,36 @@ fn inputs_that_the_output_lacks_are_refused() {
 }
 
 #[test]
+fn a_move_is_a_value_of_its_own_even_if_nothing_moves() {
+    on_ranks(&[1, 2, 3], |world| {
+        let x = three(world)?;
+        let same = x.redistribute(&[Shard(0)])?;
+        for moved in [same.clone(), x.rebalance()?, x.redistribute(&[Replicate])?, x.to_root(0)?] {
+            assert_eq!(all(&slope(&(&moved * &x)?, &moved)?), [1., 2., 3.]);
+        }
+        // To `backward` it is still the leaf, at any number of passes.
+        for _ in 0..2 {
+            assert_eq!(all(same.sqr()?.backward()?.get(&same).unwrap()), [2., 4., 6.]);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn recomputing_changes_no_second_derivative() {
+    on_ranks(&[1, 2], |world| {
+        let (x, bias) = (three(world)?, three(world)?);
+        let captured = bias.clone();
+        let [y] = recompute([&x], |[x]| Ok([x.tanh()?]))?;
+        let [shifted] = recompute([&x], move |[x]| Ok([x.add(&captured)?]))?;
+        assert_close(&all(&slope(&slope(&y, &x)?, &y)?), &all(&(&y * -2.)?), 1e-15);
+        assert_eq!(all(&slope(&slope(&shifted, &x)?, &bias)?), [0.; 3]);
+        assert_fails(no_grad(|| slope(&x.sqr()?, &x)), &["off within `no_grad`"]);
+        Ok(())
+    });
+}
+
+#[test]
 fn third_derivatives_pass_the_checker_across_recomputation_and_meshes() {
     let x = [sample(&[5, 3], 1), sample(&[3, 3], 2)];
     let checker = Checker::new().order(3).ranks(&[3]).layouts(4);
@@ -119,6 +149,14 @@ fn masked_places_do_not_turn_second_derivatives_into_nan() {
         let pool =
             |x: &ShardTensor| x + graph.aggregate(&graph.gather_sources(x)?, Aggregation::Max)?;
         assert_eq!(twice(Tensor::new(&[1f32, 2.], cpu)?, &pool)?, [6., 4.]);
+        let powers = ShardTensor::arange(0f32, 3., &world.mesh(), &[Replicate])?;
+        let (x, powers) = (
+            ShardTensor::zeros(1, DType::F32, &world.mesh(), &[Shard(0)])?.requires_grad(),
+            powers.requires_grad(),
+        );
+        let first = slope(&x.broadcast_pow(&powers)?, &x)?;
+        assert_eq!((all(&first), all(&slope(&first, &x)?)), (vec![1.], vec![2.]));
+        assert_eq!(all(&slope(&(x.pow(&x.zeros_like()?)? - 1.)?.sqrt()?, &x)?), [0.]);
         // The derivative of `e b^(e - 1)` in `e`, at 0.
         let (base, power) = (three(world)?, three(world)?.zeros_like()?.requires_grad());
         assert_close(
@@ -140,6 +178,7 @@ enum Sine {
     Untaped,
     Saved,
     ByRule,
+    AsLinear,
 }
 
 impl Op for Sine {
@@ -149,6 +188,7 @@ impl Op for Sine {
         let (g, x) = (backward.grad()?, backward.input(0)?);
         let cosine = match self {
             Self::InOps => x.cos()?,
+            Self::AsLinear => return backward.transposed(self, |g| g.mul(&x.cos()?)),
             Self::Wrong if backward.is_recorded() => x.sin()?,
             Self::Wrong => x.cos()?,
             Self::FromShare => ShardTensor::from_share(x.to_local()?.cos()?, x.spec().clone())?,
@@ -194,6 +234,7 @@ fn the_checker_finds_faults_of_second_order() {
     };
     check(Sine::InOps, 3).unwrap();
     check(Sine::Wrong, 1).unwrap();
+    assert_fails(check(Sine::AsLinear, 1), &["test_sine", "for a linear op"]);
     assert_fails(check(Sine::Wrong, 2), &["beside that of `backward`"]);
     assert_fails(check(Sine::Saved, 2), &["`grad`", "test_sine", "leaves the tape"]);
 }

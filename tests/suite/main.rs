@@ -9,6 +9,7 @@ mod collectives;
 mod command_line;
 mod common;
 mod compat;
+mod datasets;
 mod endings;
 mod endurance;
 mod extension;

@@ -8,6 +8,7 @@ use crate::common::{assert_fails, mpi, on_ranks};
 /// The modules whose tests hold on any number of ranks.
 const PORTABLE: &[&str] = &[
     "collectives::",
+    "datasets::replicas::any",
     "faults::",
     "higher_order::",
     "jobs::",

@@ -36,10 +36,9 @@ impl Op for Laplacian {
 
     // The kernel is symmetric, so its transpose is itself on a gradient with zeros around it.
     fn gradient(&self, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {
-        let (x, grad) = (backward.spec(0)?, backward.grad()?);
+        let (x, stencil) = (backward.spec(0)?, self.stencil(backward.spec(0)?));
         let pad = |g: &Tensor| g.pad_with_zeros(D::Minus2, 2, 2)?.pad_with_zeros(D::Minus1, 2, 2);
-        let transpose = |grad: &_| self.stencil(x).backward(x, grad, [], |g, []| kernel(&pad(g)?));
-        backward.each(|_| dispatch::transposed(self, &grad, transpose))
+        backward.transposed(self, |g| stencil.backward(x, g, [], |g, []| kernel(&pad(g)?)))
     }
 
     fn keep(&self) -> Keep {

@@ -8,8 +8,8 @@ use crate::error::Error;
 use crate::world::{Mesh, WeakMesh};
 
 thread_local! {
-    /// It must not keep a job alive.
-    static LAST: RefCell<WeakMesh> = RefCell::default();
+    /// The meshes that are in use, up to the last one. It must not keep a job alive.
+    static USED: RefCell<Vec<WeakMesh>> = RefCell::default();
 }
 
 /// Tensors that are made on a mesh are replicated on it.
@@ -36,15 +36,18 @@ impl From<&Mesh> for Device {
 impl Device {
     /// Also notes it as the last one used.
     pub(in crate::compat) fn using(mesh: &Mesh) -> Self {
-        LAST.set(mesh.downgrade());
+        USED.with_borrow_mut(|used| {
+            used.retain(|old| old.is_other_than(mesh));
+            used.push(mesh.downgrade());
+        });
         mesh.into()
     }
 
     pub(super) fn mesh(&self) -> Result<Mesh> {
         let reason = "`Device::Cpu` stands for the model's mesh, but there is none yet; make the tensor on `x.device()`";
         match self {
-            Self::Cpu => Ok(LAST
-                .with_borrow(WeakMesh::upgrade)
+            Self::Cpu => Ok(USED
+                .with_borrow(|used| used.iter().rev().find_map(WeakMesh::upgrade))
                 .ok_or_else(|| Error::invalid("compat", reason))?),
             Self::Mesh(mesh) => Ok(mesh.clone()),
         }

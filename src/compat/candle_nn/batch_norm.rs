@@ -136,11 +136,5 @@ pub fn batch_norm<C: Into<BatchNormConfig>>(
             vb.get_with_hints(channels, "bias", ZERO)?,
         ])
     };
-    let mut norm =
-        BatchNorm::build(channels, statistics, config.affine.then(affine).transpose()?, config)?;
-    // They run in at least f32, and a model that reads them expects its own dtype.
-    for statistic in &mut norm.statistics {
-        *statistic = statistic.to_dtype(vb.dtype())?;
-    }
-    Ok(norm)
+    BatchNorm::build(channels, statistics, config.affine.then(affine).transpose()?, config)
 }

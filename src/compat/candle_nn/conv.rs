@@ -92,8 +92,9 @@ impl Conv2d {
         let Some((weight, bias)) = norm.weight_and_bias() else {
             bail!("absorb_bn: the batch norm has no weight and bias")
         };
-        let (scale, mean) =
-            (weight.div(&(norm.running_var() + norm.eps())?.sqrt()?)?, norm.running_mean());
+        let [mean, variance] =
+            [norm.running_mean(), norm.running_var()].map(|x| x.to_dtype(weight.dtype()));
+        let (scale, mean) = (weight.div(&(variance? + norm.eps())?.sqrt()?)?, &mean?);
         let shift = self.bias().map_or_else(|| mean.neg(), |own| own - mean)?;
         let weight = self.weight.broadcast_mul(&scale.reshape(((), 1, 1, 1))?)?;
         Ok(Self::new(weight, Some((bias + scale * shift)?), self.config))

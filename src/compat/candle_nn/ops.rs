@@ -2,7 +2,6 @@
 
 use crate::compat::candle::shape::Dim;
 use crate::compat::candle::{D, Module, ModuleT, Result, Tensor};
-use crate::ops::operand::Beside;
 
 /// Within each body, `x` is the first argument as a `ShardTensor`.
 macro_rules! functions {
@@ -25,7 +24,7 @@ functions! {
     silu(x) = x.silu();
     swiglu(x) = x.swiglu();
     mish(x) = x.mish();
-    leaky_relu(x, slope: f64) = x.prelu(&slope.beside("leaky_relu", &x)?);
+    leaky_relu(x, slope: f64) = x.leaky_relu(slope);
     selu(x, alpha: f32, gamma: f32) = x.elu(alpha.into())?.affine(gamma.into(), 0.);
     dropout(x, p: f32) = x.dropout(p.into());
     rms_norm(x, weight: &Tensor, eps: f32) = x.rms_norm(&weight.value(), eps.into());

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use candle_core::{DType, Shape, Tensor};
 
-use crate::dispatch::{Backward, Handler, Keep, Op, Outputs, call, check_floats};
+use crate::dispatch::{Backward, Cast, Handler, Keep, Op, Outputs, call, check_floats};
 use crate::error::{Result, ensure};
 use crate::local::conv::{self, Piece, Window};
 use crate::local::copy::reshape;
@@ -145,6 +145,10 @@ fn fetch(
 
 impl Op for Conv {
     const NAME: &str = "conv";
+
+    fn cast(&self) -> Cast {
+        Cast::Narrow
+    }
 
     fn check(&self, inputs: &[&Spec]) -> Result<()> {
         const OP: &str = Conv::NAME;

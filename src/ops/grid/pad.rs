@@ -2,7 +2,7 @@
 
 use crate::candle::shape::Dim;
 use crate::candle::{DType, Shape};
-use crate::dispatch::{Backward, Handler, Keep, Op, call, check_count, transposed};
+use crate::dispatch::{Backward, Handler, Keep, Op, call, check_count};
 use crate::rules::Stencil;
 use crate::{Boundary, Result, ShardTensor, Spec, register};
 
@@ -61,9 +61,8 @@ macro_rules! copying_ops {
             }
 
             fn gradient(&self, backward: &Backward) -> Result<Vec<Option<ShardTensor>>> {
-                let (x, grad) = (backward.spec(0)?, backward.grad()?);
-                let transpose = |grad: &_| self.stencil(x).backward(x, grad, [], |grad, []| Ok(grad.clone()));
-                backward.each(|_| transposed(self, &grad, transpose))
+                let (x, stencil) = (backward.spec(0)?, self.stencil(backward.spec(0)?));
+                backward.transposed(self, |g| stencil.backward(x, g, [], |g, []| Ok(g.clone())))
             }
 
             fn keep(&self) -> Keep {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::dispatch::{Backward, Op, Outputs, transposed};
+use crate::dispatch::{Backward, Op, Outputs};
 use crate::error::{Result, ensure};
 use crate::local::cast::widen;
 use crate::local::taps::Taps;
@@ -77,11 +77,10 @@ pub(super) fn gradient<S: Resample>(
     backward: &Backward,
 ) -> Result<Vec<Option<ShardTensor>>> {
     let Plan { input, result, fetch, taps } = Plan::new(op, backward.spec(0)?)?;
-    let of_input = transposed(op, &backward.grad()?, |g| {
+    backward.transposed(op, |g| {
         let rows = taps.transposed()?.sum(&widen(&g.moved(&result)?.local)?, op.dim())?;
         ShardTensor::from_sums(&fetch.reverse(&rows)?, input)
-    });
-    Ok(vec![Some(of_input?)])
+    })
 }
 
 /// Declares a resampling that is a weighted sum as an op, whose `check` is its method `fits`.

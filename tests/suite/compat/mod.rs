@@ -99,7 +99,8 @@ fn errors_keep_their_kind_and_say_what_to_do() {
         let made = |device: &Device| Tensor::new(1f32, device).map_err(Error::from);
         assert_fails(made(&Device::Cpu), &["Device::Cpu", "x.device()"]);
         let x = Tensor::ones((2, 3), DType::F32, &world.mesh().into())?;
-        for device in [x.device(), &Device::Cpu] {
+        drop(Tensor::ones(1, DType::F32, &world.mesh().into())?);
+        for device in [&Device::Cpu, x.device()] {
             assert!(ShardTensor::from(x.broadcast_add(&made(device)?)?).sharding().is_replicated());
         }
         let error = Error::from(x.matmul(&x).unwrap_err());

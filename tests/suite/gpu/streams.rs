@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use shardtensor::Placement::{Partial, Replicate, Shard};
 use shardtensor::ReduceOp::{Max, Sum};
 use shardtensor::candle::{DType, Tensor};
+use shardtensor::data::{Dataset, Loader};
 use shardtensor::nn::{Mlp, Module, Weights};
 use shardtensor::{DeviceKind, Launcher, Mesh, Result, ShardTensor, World, recompute};
 
@@ -267,4 +268,36 @@ fn a_download_by_candle_never_gets_past_a_failed_transfer() {
     let ending = Job::start(command).end();
     ending.assert_one_error(&["rank 1: NCCL: system error"]);
     assert!(ending.files().is_empty());
+}
+
+#[test]
+#[ignore = "needs the emulator, with 4 GPUs"]
+fn replicas_average_while_the_backward_of_their_last_sample_runs() -> Result<()> {
+    let run = |world: &World| {
+        let mesh = world.replicas(world.size().min(2))?;
+        let weights = Weights::seeded(0, &mesh);
+        let model = Mlp::new(&[128; 8], &weights)?;
+        let rows =
+            |index, mesh: &Mesh| ShardTensor::randn(0f32, 1., (4 + index, 128), mesh, &[Shard(0)]);
+        let mut loader = Loader::new(Dataset::from_fn(6, &mesh, rows), 3)?;
+        let (mut all, mut counts) = (Vec::new(), None);
+        for _ in 0..2 {
+            // One weight is used first and last, so its bucket must wait.
+            let tied = |x: &ShardTensor| x.matmul(&weights.params()[4].tensor());
+            let mut step = || {
+                let batch = loader
+                    .backward(&weights.params(), |x| model.forward(&tied(&x)?)?.sqr()?.sum_all())?;
+                let whole = |param| batch.gradients.get(param).unwrap().to_local();
+                weights.params().iter().try_for_each(|param| whole(param).map(|x| all.push(x)))
+            };
+            if world.device().is_cuda() { counts = Some(Counts::of(step)?) } else { step()? }
+        }
+        Ok((Vec::from_iter(all.iter().flat_map(values)), counts))
+    };
+    let on_cpu = gpus(1).device(DeviceKind::Cpu).run(run)?;
+    for (gradients, counts) in gpus(2).run(run)?.into_iter().chain(gpus(4).run(run)?) {
+        assert_close(&gradients, &on_cpu[0].0, 1e-5);
+        assert!(counts.unwrap().overlapped > 0, "{counts:?}");
+    }
+    Ok(())
 }

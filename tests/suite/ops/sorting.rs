@@ -92,6 +92,19 @@ fn a_value_moves_at_most_once_and_the_shares_stay() {
 }
 
 #[test]
+fn many_lines_take_a_few_collectives_on_any_mesh() {
+    on_threads(4, |world| {
+        let mesh = shardtensor::Mesh::new(world, &[("rows", 2), ("columns", 2)])?;
+        let x = ShardTensor::rand(0f32, 1., (1000, 64), &mesh, &[Shard(0), Shard(1)])?;
+        let before = world.traffic();
+        x.topk(4, 1)?;
+        let sent = world.traffic() - before;
+        assert_eq!((sent.calls(), sent.bytes()), (4, 250 * (4 + 2) * 8));
+        Ok(())
+    });
+}
+
+#[test]
 fn rearranging_moves_only_what_changes_rank() {
     on_threads(2, |world| {
         let x = ShardTensor::from_full(&counting(0, &[100, 50]), &world.mesh(), &[Shard(0)])?;
@@ -112,6 +125,16 @@ fn a_quantile_is_nan_if_any_value_is_and_may_be_infinite() {
         let (nan, inf) = (f32::NAN, f32::INFINITY);
         let rows = Tensor::new(&[[1., nan, 2.], [inf, 0., inf], [3., 1., 2.]], world.device())?;
         let x = ShardTensor::from_full(&rows, &world.mesh(), &[Shard(1)])?;
+        let constants = ShardTensor::arange_step(0.1f32, 10., 0.1, &world.mesh(), &[Shard(0)])?;
+        assert_eq!(
+            constants
+                .broadcast_left(2)?
+                .quantile(0.9, 0)?
+                .ne(&constants)?
+                .sum_all()?
+                .to_scalar::<u8>()?,
+            0
+        );
         for (q, expected) in [(0., [nan, 0., 1.]), (0.75, [nan, inf, 2.5]), (1., [nan, inf, 3.])] {
             assert_eq!(
                 bits(values(&x.quantile(q, 1)?.full_tensor()?)),
@@ -147,6 +170,8 @@ fn bad_arguments_are_refused() {
         assert_fails(x.masked_fill(&x, 0.), &["masked_fill", "integers"]);
         assert_fails(x.masked_fill(&mask, 0.), &["masked_fill", "[2, 4, 3]"]);
         assert_fails(x.t()?.masked_select(&mask), &["masked_select", "[3, 4]"]);
+        assert_fails(x.masked_fill(&mask.i(0)?, &x.i(0)?), &["masked_fill", "scalar"]);
+        x.masked_fill(&mask.i(0)?, &x.sum_all()?)?;
         assert_fails(x.dot(&x), &["dot", "vectors"]);
         assert_fails(x.mv(&x), &["mv", "[4, 3]"]);
         assert_fails(ShardTensor::meshgrid(&[&x, &x], false), &["meshgrid", "vectors"]);
