@@ -94,14 +94,16 @@ impl DataFile {
         self.as_points(self.named(name)?)
     }
 
-    /// The file's one tensor, of any shape and dtype: the array of a `.npy` file, the only tensor of
-    /// a safetensors file or the one named `points`, and the coordinates of any other. Communicates.
+    /// The file's one tensor, of any shape and dtype: the array of a `.npy` file; of a safetensors,
+    /// `.npz`, Zarr or HDF5 file the only one, or the one named `points`; and the coordinates of any
+    /// other. Communicates.
     pub fn tensor(&self) -> Result<ShardTensor> {
         self.read(self.main()?, None)
     }
 
-    /// The values that each point or edge has under a name, or a safetensors file's tensor. A field
-    /// of one component is a vector. Communicates.
+    /// The values that each point or edge has under a name, or an array of a safetensors, `.npz`,
+    /// Zarr or HDF5 file, by its path such as `flow/u`. A field of one component is a vector.
+    /// Communicates.
     pub fn field(&self, name: &str) -> Result<ShardTensor> {
         self.read(self.named(name)?, None)
     }
@@ -149,10 +151,10 @@ impl DataFile {
     fn without_points(&self) -> Error {
         match self.contents.edges {
             Some(_) => self.fault("a graph, which has no coordinates"),
-            None => self.fault(format!(
-                "no tensor is named \"points\"; name one of {:?}",
-                self.field_names()
-            )),
+            None => self.refusal("points").unwrap_or_else(|| {
+                let names = self.field_names();
+                self.fault(format!("no tensor is named \"points\"; name one of {names:?}"))
+            }),
         }
     }
 
@@ -200,5 +202,47 @@ impl DataFile {
 impl fmt::Debug for DataFile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "DataFile({:?})", self.path)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Launcher;
+
+    const MESH: &str = "# vtk DataFile Version 3.0\n\nASCII\nDATASET POLYDATA\nPOINTS 3 float\n\
+        0 0 0 1 0 0 0 1 0\nLINES 2 6\n2 0 1\n2 1 2\nPOINT_DATA 3\nSCALARS p float\n4 5 6\n\
+        SCALARS unused float\n0 0 0\nCELL_DATA 2\nSCALARS p float\n7 8\n";
+
+    #[test]
+    fn what_was_read_ahead_needs_no_file() -> Result<()> {
+        let folder = tempfile::tempdir()?;
+        Launcher::new().threads().ranks(2).run(|world| {
+            let (mesh, rank) = (world.mesh(), world.rank());
+            let path = folder.path().join(format!("{rank}.vtk"));
+            std::fs::write(&path, MESH)?;
+            let read = |file: &DataFile| -> Result<Vec<String>> {
+                let tensors = [
+                    file.points()?,
+                    file.field("p")?,
+                    file.cell_field("p")?,
+                    file.edges()?.sources,
+                ];
+                tensors.iter().map(|tensor| Ok(tensor.full_tensor()?.to_string())).collect()
+            };
+            let first = DataFile::open(&path, &mesh)?;
+            let expected = read(&first)?;
+            let ahead =
+                |part| ReadAhead::new(&path, &ReadOptions::new(), &first.requests(), part, 2);
+            assert_eq!(read(&DataFile::open_ahead(ahead(1 - rank), &mesh)?)?, expected);
+
+            let file = DataFile::open_ahead(ahead(rank), &mesh)?;
+            std::fs::remove_file(&path)?;
+            assert_eq!(read(&file)?, expected);
+            assert!(file.field("unused").is_err());
+            assert!(DataFile::open_ahead(ahead(rank), &mesh).is_err());
+            Ok(())
+        })?;
+        Ok(())
     }
 }

@@ -17,7 +17,7 @@ pub struct Input {
     /// The decimal mark of delimited text, where its numbers leave it open
     #[arg(long, value_name = "MARK")]
     pub decimal_mark: Option<Mark>,
-    /// The tensor or field that holds the points
+    /// The tensor, array or field that holds the points; in a group, by its path
     #[arg(long, value_name = "NAME")]
     pub tensor: Option<String>,
 }

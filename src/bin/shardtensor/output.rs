@@ -29,7 +29,8 @@ pub fn check_output<'a>(
 /// Refuses a name by which a safetensors file would be taken for another format.
 pub fn check_safetensors(output: &Path) -> Result<()> {
     const OTHERS: &str = "npy npz pt pth pkl pickle h5 hdf5 nc mat json parquet feather arrow xlsx gz zip \
-        csv tsv txt xyz pts ply pcd off las laz vtu vtp vtk obj stl mtx edges edgelist el cites";
+        csv tsv txt xyz pts ply pcd off las laz vtu vtp vtk obj stl mtx edges edgelist el cites \
+        zarr nc4 vti vtr vts pvtu";
     let extension = output.extension().unwrap_or_default();
     if OTHERS.split(' ').any(|other| extension.eq_ignore_ascii_case(other)) {
         let reason = format!(

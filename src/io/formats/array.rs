@@ -108,6 +108,21 @@ impl Values {
         Ok(Self { dtype, bytes })
     }
 
+    /// Adds the values that some bytes hold. Their type must be the one that the dtype holds.
+    #[cfg(any(feature = "hdf5", feature = "zarr"))]
+    pub fn extend(
+        &mut self,
+        bytes: &[u8],
+        scalar: super::scalar::Scalar,
+        order: super::scalar::Order,
+    ) -> Result<()> {
+        if scalar.is_native(order) {
+            self.bytes.extend_from_slice(bytes);
+            return Ok(());
+        }
+        bytes.chunks_exact(scalar.size()).try_for_each(|one| self.push(scalar.decode(one, order)))
+    }
+
     #[inline]
     pub fn push(&mut self, x: Number) -> Result<()> {
         let out = &mut self.bytes;

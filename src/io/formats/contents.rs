@@ -28,6 +28,35 @@ pub struct Contents {
 }
 
 impl Contents {
+    /// A file of tensors. The one that is meant is the only one, or the one named `points`.
+    pub(super) fn of_named(mut fields: Vec<(String, Array)>) -> Self {
+        fields.sort_by(|a, b| a.0.cmp(&b.0));
+        let meant = fields.iter().find(|(name, _)| name == "points" || fields.len() == 1);
+        let points = meant.map(|(_, array)| array.clone());
+        Self { points, fields, ..Self::default() }
+    }
+
+    /// The same, where an array that cannot be read leaves the others readable.
+    pub(super) fn of_tensors(arrays: Vec<(String, Result<Array>)>) -> Result<Self> {
+        let (mut fields, mut refused) = (Vec::new(), Vec::new());
+        for (name, array) in arrays {
+            match array {
+                Ok(array) => fields.push((name, array)),
+                Err(error) => refused.push((name, error.to_string())),
+            }
+        }
+        if let ([], [(name, reason), ..]) = (&fields[..], &refused[..]) {
+            refuse!("{} cannot be read: {reason}", quoted(name));
+        }
+        let mut contents = Self::of_named(fields);
+        // What is left is not the only array, and must not stand in for one that is damaged.
+        if !refused.is_empty() {
+            contents.points = contents.field("points").cloned();
+        }
+        contents.leave_out(refused);
+        Ok(contents)
+    }
+
     /// Notes arrays that cannot be read, and keeps the reasons for a program that asks for them.
     pub(super) fn leave_out(&mut self, refused: Vec<(String, String)>) {
         let (first, rest) = refused.split_at(refused.len().min(10));
@@ -39,7 +68,9 @@ impl Contents {
     }
 
     pub fn field(&self, name: &str) -> Option<&Array> {
-        self.fields.iter().find(|field| field.0 == name).map(|field| &field.1)
+        let find = |name| self.fields.iter().find(|field| field.0 == name);
+        // HDF5's tools print paths from the root.
+        find(name).or_else(|| find(name.strip_prefix('/')?)).map(|field| &field.1)
     }
 
     pub fn cell_field(&self, name: &str) -> Option<&Array> {

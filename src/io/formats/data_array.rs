@@ -1,9 +1,10 @@
 //! Numbers of one type that follow each other in a file, however they are encoded.
 
 use std::io::{BufRead, ErrorKind, Read, Result};
+use std::sync::Arc;
 
 use super::array::{Array, Values, element_count};
-use super::input::{Source, read_to, skip_to};
+use super::input::{Source, discard, read_to, skip_to};
 use super::scalar::{Number, Order, Scalar};
 use super::vtk::Packing;
 
@@ -16,11 +17,16 @@ pub enum Encoding {
     Packed(Packing),
 }
 
+/// Gives the bytes of an array, after so many.
+type Open = dyn Fn(u64) -> Result<Box<dyn BufRead>> + Send + Sync;
+
 #[derive(Clone)]
 pub struct DataArray {
-    source: Source,
-    offset: u64,
-    encoding: Encoding,
+    open: Arc<Open>,
+    /// `None` for text.
+    order: Option<Order>,
+    /// Whether a number is reached without reading those before it.
+    pub can_seek: bool,
     pub scalar: Scalar,
     pub count: usize,
 }
@@ -40,24 +46,36 @@ impl DataArray {
             Encoding::Packed(packing) => packing.check(source, offset, count, scalar.size())?,
         }
         let source = source.clone();
-        Ok(Self { source, offset, encoding, scalar, count })
+        let open = move |skipped| -> Result<Box<dyn BufRead>> {
+            match encoding {
+                Encoding::Text | Encoding::Raw(_) => Ok(Box::new(source.at(offset + skipped)?)),
+                Encoding::Packed(packing) => packing.unpack(&source, offset, skipped),
+            }
+        };
+        let order = match encoding {
+            Encoding::Text => None,
+            Encoding::Raw(order) | Encoding::Packed(Packing { order, .. }) => Some(order),
+        };
+        Ok(Self { open: Arc::new(open), order, can_seek: order.is_some(), scalar, count })
+    }
+
+    /// Numbers in a stream, which `open` gives after so many bytes. The caller has checked `count`.
+    pub fn streamed(
+        scalar: Scalar,
+        order: Order,
+        count: usize,
+        open: impl Fn(u64) -> Result<Box<dyn BufRead>> + Send + Sync + 'static,
+    ) -> Self {
+        Self { open: Arc::new(open), order: Some(order), can_seek: false, scalar, count }
     }
 
     /// The numbers from the one at `first` on.
     pub fn numbers(&self, first: usize) -> Result<Numbers> {
-        let first = first.min(self.count);
-        let skipped = (first * self.scalar.size()) as u64;
-        let (input, order): (Box<dyn BufRead>, _) = match self.encoding {
-            Encoding::Text => {
-                let mut input = self.source.at(self.offset)?;
-                skip_words(&mut input, first)?;
-                (Box::new(input), None)
-            }
-            Encoding::Raw(order) => (Box::new(self.source.at(self.offset + skipped)?), Some(order)),
-            Encoding::Packed(packing) => {
-                (packing.unpack(&self.source, self.offset, skipped)?, Some(packing.order))
-            }
-        };
+        let (first, order) = (first.min(self.count), self.order);
+        let mut input = (self.open)(order.map_or(0, |_| (first * self.scalar.size()) as u64))?;
+        if order.is_none() {
+            skip_words(&mut input, first)?;
+        }
         let (scalar, left, word) = (self.scalar, self.count - first, Vec::new());
         Ok(Numbers { input, order, scalar, left, word })
     }
@@ -94,6 +112,12 @@ impl Numbers {
         let mut bytes = [0; 8];
         self.input.read_exact(&mut bytes[..self.scalar.size()])?;
         Ok(self.scalar.decode(&bytes, order))
+    }
+
+    /// Passes binary numbers.
+    pub fn skip(&mut self, count: usize) -> Result<()> {
+        self.left -= count;
+        discard(&mut self.input, (count * self.scalar.size()) as u64)
     }
 
     pub fn copy(&mut self, count: usize, values: &mut Values) -> Result<()> {

@@ -13,12 +13,17 @@ macro_rules! refuse {
 mod array;
 mod contents;
 mod data_array;
+#[cfg(feature = "hdf5")]
+mod hdf5;
 mod input;
 mod las;
+mod lzf;
 mod matrix_market;
 mod messages;
 mod npy;
+mod npz;
 mod obj;
+mod pcd;
 mod ply;
 mod python;
 mod records;
@@ -27,6 +32,8 @@ mod scalar;
 mod stl;
 mod table;
 mod vtk;
+#[cfg(feature = "zarr")]
+mod zarr;
 
 use std::io::Result;
 use std::path::Path;
@@ -44,9 +51,22 @@ use super::cell_kind::CellKind;
 
 /// Opens a file in the format that its extension names.
 pub(super) fn open(path: &Path, options: &ReadOptions) -> Result<Contents> {
-    let source = Source::new(path)?;
     let extension = path.extension().unwrap_or_default();
     let extension = extension.to_string_lossy().to_ascii_lowercase();
+    let check_options = || match options.columns.is_empty() {
+        true => Ok(()),
+        false => Err(fault("columns can be chosen in delimited text only")),
+    };
+    // A group or an array inside a store has no extension.
+    let marks = ["zarr.json", ".zarray", ".zgroup"];
+    if extension == "zarr" || marks.iter().any(|mark| path.join(mark).is_file()) {
+        check_options()?;
+        #[cfg(feature = "zarr")]
+        return zarr::open(path);
+        #[cfg(not(feature = "zarr"))]
+        return Err(needs_feature("Zarr", "zarr"));
+    }
+    let source = Source::new(path)?;
     let open = match &*extension {
         "pts" => return table::open(source, options, table::Kind::CountedPoints),
         "csv" | "tsv" | "txt" | "xyz" if !options.edge_list => {
@@ -56,8 +76,16 @@ pub(super) fn open(path: &Path, options: &ReadOptions) -> Result<Contents> {
             return table::open(source, options, table::Kind::Edges);
         }
         "npy" => npy::open,
+        "npz" => npz::open,
         "safetensors" => safetensors::open,
+        #[cfg(feature = "hdf5")]
+        "h5" | "hdf5" | "hdf" | "he5" | "nc" | "nc4" => hdf5::open,
+        #[cfg(not(feature = "hdf5"))]
+        "h5" | "hdf5" | "hdf" | "he5" | "nc" | "nc4" => {
+            return Err(needs_feature("HDF5 and NetCDF-4", "hdf5"));
+        }
         "ply" => ply::open,
+        "pcd" => pcd::open,
         "las" | "laz" => las::open,
         "obj" => obj::open,
         "stl" => stl::open,
@@ -66,12 +94,19 @@ pub(super) fn open(path: &Path, options: &ReadOptions) -> Result<Contents> {
         "pvtu" | "pvtp" | "pvti" | "pvtr" | "pvts" => vtk::open_xml,
         "mtx" => matrix_market::open,
         _ => refuse!(
-            "unknown format: the extension is none of .npy, .safetensors, .ply, .las, .laz, .csv, \
-             .tsv, .txt, .xyz, .pts, .vtu, .vtp, .vtk, .obj, .stl, .mtx, .edges, .edgelist, .el and .cites"
+            "unknown format: the extension is none of .npy, .npz, .safetensors, .zarr, .h5, .hdf5, \
+             .nc, .ply, .pcd, .las, .laz, .csv, .tsv, .txt, .xyz, .pts, .vtu, .vtp, .vti, .vtr, .vts, \
+             .pvtu and the like, .vtk, .obj, .stl, .mtx, .edges, .edgelist, .el and .cites"
         ),
     };
-    if !options.columns.is_empty() {
-        refuse!("columns can be chosen in delimited text only");
-    }
+    check_options()?;
     open(source)
+}
+
+#[cfg(not(all(feature = "hdf5", feature = "zarr")))]
+fn needs_feature(formats: &str, feature: &str) -> std::io::Error {
+    fault(format!(
+        "this build does not read {formats}: add shardtensor's feature `{feature}`, as by \
+         `cargo add shardtensor --features {feature}` or `cargo install --features {feature}`"
+    ))
 }

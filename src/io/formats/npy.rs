@@ -1,6 +1,6 @@
 //! NumPy's `.npy`, versions 1 to 3.
 
-use std::io::{Error, Read, Result, Seek};
+use std::io::{Error, Read, Result};
 
 use candle_core::DType;
 use py_literal::Value;
@@ -17,46 +17,74 @@ const SHORT_GAP: usize = 1 << 14;
 
 const MAX_HEADER: usize = 1 << 20;
 
-pub fn open(source: Source) -> Result<Contents> {
-    let mut input = source.at(0)?;
-    let magic = read_bytes(&mut input)?;
-    let length = match &magic {
-        b"\x93NUMPY\x01\0" => u16::from_le_bytes(read_bytes(&mut input)?).into(),
-        b"\x93NUMPY\x02\0" | b"\x93NUMPY\x03\0" => {
-            u32::from_le_bytes(read_bytes(&mut input)?) as usize
-        }
-        _ => refuse!("not a NumPy file of version 1, 2 or 3"),
-    };
-    let offset = source.end_of(input.stream_position()?, length, 1, "bytes of header")?;
-    let mut header = vec![0; length.min(MAX_HEADER)];
-    input.read_exact(&mut header)?;
-    let header = parse(&match magic[6] {
-        3 => String::from_utf8_lossy(&header).into_owned(),
-        _ => header.into_iter().map(char::from).collect(),
-    })?;
-    let entry = |key: &str| {
-        let mut entries = header.as_dict().into_iter().flatten();
-        let found = entries.find(|(name, _)| name.as_string().is_some_and(|name| name == key));
-        found.map(|(_, value)| value).ok_or_else(|| fault(format!("the header has no {key}")))
-    };
+/// What a file says of its array.
+pub struct Header {
+    entries: Value,
+    pub shape: Vec<usize>,
+    /// In bytes.
+    pub size: u64,
+}
 
-    let shape = dims(entry("shape")?).ok_or_else(|| fault("the header's shape is damaged"))?;
-    let (scalar, order) = match (entry("descr")?, &shape[..]) {
-        (Value::String(dtype), _) => parse_dtype(dtype)?,
-        (Value::List(fields), &[count]) => {
-            return structured(fields, |size| Records::plain(source, offset, count, size));
+pub fn open(source: Source) -> Result<Contents> {
+    let header = Header::read(&mut source.at(0)?, source.len)?;
+    let offset = header.size;
+    if let (Value::List(fields), &[count]) = (entry(&header.entries, "descr")?, &header.shape[..]) {
+        return structured(fields, |size| Records::plain(source, offset, count, size));
+    }
+    let ((scalar, order), count) = (header.scalar()?, element_count(&header.shape)?);
+    let stored = DataArray::new(&source, offset, Encoding::Raw(order), scalar, count)?;
+    Ok(Contents { points: Some(header.array(stored)?), ..Contents::default() })
+}
+
+impl Header {
+    /// Reads the start of a file of `len` bytes.
+    pub fn read(input: &mut impl Read, len: u64) -> Result<Self> {
+        let magic = read_bytes(input)?;
+        let (start, length) = match &magic {
+            b"\x93NUMPY\x01\0" => (10, u16::from_le_bytes(read_bytes(input)?).into()),
+            b"\x93NUMPY\x02\0" | b"\x93NUMPY\x03\0" => {
+                (12, u32::from_le_bytes(read_bytes(input)?) as usize)
+            }
+            _ => refuse!("not a NumPy file of version 1, 2 or 3"),
+        };
+        let size = (start + length) as u64;
+        if size > len {
+            refuse!("truncated: the header promises to take {size} bytes, but the file has {len}");
         }
-        (Value::List(_), _) => refuse!("a structured dtype needs one dim, not {shape:?}"),
-        _ => refuse!("the header's descr is damaged"),
-    };
-    let stored =
-        DataArray::new(&source, offset, Encoding::Raw(order), scalar, element_count(&shape)?)?;
-    let array = match entry("fortran_order")? {
-        Value::Boolean(true) if shape.len() > 1 => column_major(stored, shape),
-        Value::Boolean(_) => stored.into_array(shape)?,
-        _ => refuse!("the header's fortran_order is damaged"),
-    };
-    Ok(Contents { points: Some(array), ..Contents::default() })
+        let mut header = vec![0; length.min(MAX_HEADER)];
+        input.read_exact(&mut header)?;
+        let entries = parse(&match magic[6] {
+            3 => String::from_utf8_lossy(&header).into_owned(),
+            _ => header.into_iter().map(char::from).collect(),
+        })?;
+        let shape = dims(entry(&entries, "shape")?);
+        let shape = shape.ok_or_else(|| fault("the header's shape is damaged"))?;
+        Ok(Self { entries, shape, size })
+    }
+
+    /// The type of an array that is not structured.
+    pub fn scalar(&self) -> Result<(Scalar, Order)> {
+        match (entry(&self.entries, "descr")?, &self.shape[..]) {
+            (Value::String(dtype), _) => parse_dtype(dtype),
+            (Value::List(_), [_]) => refuse!("a structured dtype needs a .npy file of its own"),
+            (Value::List(_), shape) => refuse!("a structured dtype needs one dim, not {shape:?}"),
+            _ => refuse!("the header's descr is damaged"),
+        }
+    }
+
+    pub fn array(self, stored: DataArray) -> Result<Array> {
+        match entry(&self.entries, "fortran_order")? {
+            Value::Boolean(true) if self.shape.len() > 1 => Ok(column_major(stored, self.shape)),
+            Value::Boolean(_) => stored.into_array(self.shape),
+            _ => refuse!("the header's fortran_order is damaged"),
+        }
+    }
+}
+
+fn entry<'a>(header: &'a Value, key: &str) -> Result<&'a Value> {
+    let mut entries = header.as_dict().into_iter().flatten();
+    let found = entries.find(|(name, _)| name.as_string().is_some_and(|name| name == key));
+    found.map(|(_, value)| value).ok_or_else(|| fault(format!("the header has no {key}")))
 }
 
 /// The header is a Python literal. This respells what writers other than today's NumPy put in it.
@@ -157,24 +185,14 @@ fn structured(list: &[Value], records: impl FnOnce(usize) -> Result<Records>) ->
 
 fn parse_dtype(name: &str) -> Result<(Scalar, Order)> {
     let order = if name.starts_with('>') { Order::Big } else { Order::Little };
-    let scalar = match name.trim_start_matches(['<', '>', '|', '=']) {
-        "b1" | "u1" => Scalar::U8,
-        "i1" => Scalar::I8,
-        "i2" => Scalar::I16,
-        "u2" => Scalar::U16,
-        "i4" => Scalar::I32,
-        "u4" => Scalar::U32,
-        "i8" => Scalar::I64,
-        "u8" => Scalar::U64,
-        "f2" => Scalar::F16,
-        "f4" => Scalar::F32,
-        "f8" => Scalar::F64,
-        other if other.starts_with('c') => {
+    let code = name.trim_start_matches(['<', '>', '|', '=']);
+    match Scalar::from_code(code) {
+        Some(scalar) => Ok((scalar, order)),
+        None if code.starts_with('c') => {
             refuse!("the complex dtype {} is not supported", quoted(name))
         }
-        _ => refuse!("the dtype {} is not supported", quoted(name)),
-    };
-    Ok((scalar, order))
+        None => refuse!("the dtype {} is not supported", quoted(name)),
+    }
 }
 
 /// Each column is a run of the file, so a range of rows is a stretch of every run.
@@ -186,8 +204,8 @@ fn column_major(stored: DataArray, shape: Vec<usize>) -> Array {
             (stored.numbers(rows.start)?, Values::new(values.dtype, rows.len())?);
         let gap = shape[0] - rows.len();
         for column in 0..width {
-            if column > 0 && gap < SHORT_GAP {
-                numbers.copy(gap, &mut run)?;
+            if column > 0 && (gap < SHORT_GAP || !stored.can_seek) {
+                numbers.skip(gap)?;
             } else if column > 0 {
                 numbers = stored.numbers(column * shape[0] + rows.start)?;
             }

@@ -64,8 +64,5 @@ pub fn open(source: Source) -> Result<Contents> {
         };
         fields.push((name, array));
     }
-    fields.sort_by(|a, b| a.0.cmp(&b.0));
-    let meant = fields.iter().find(|(name, _)| name == "points" || fields.len() == 1);
-    let points = meant.map(|(_, array)| array.clone());
-    Ok(Contents { points, fields, ..Contents::default() })
+    Ok(Contents::of_named(fields))
 }

@@ -35,6 +35,24 @@ pub enum Number {
 }
 
 impl Scalar {
+    /// The type that NumPy spells by its kind and its bytes, such as `f4`.
+    pub fn from_code(code: &str) -> Option<Self> {
+        Some(match code {
+            "b1" | "u1" => Self::U8,
+            "i1" => Self::I8,
+            "i2" => Self::I16,
+            "u2" => Self::U16,
+            "i4" => Self::I32,
+            "u4" => Self::U32,
+            "i8" => Self::I64,
+            "u8" => Self::U64,
+            "f2" => Self::F16,
+            "f4" => Self::F32,
+            "f8" => Self::F64,
+            _ => return None,
+        })
+    }
+
     pub fn size(self) -> usize {
         match self {
             Self::I8 => 1,

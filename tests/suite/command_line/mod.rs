@@ -4,6 +4,7 @@ mod doctor;
 mod launchers;
 mod limits;
 mod scans;
+mod shares;
 mod small;
 
 use std::collections::HashMap;

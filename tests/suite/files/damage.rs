@@ -120,7 +120,11 @@ pub(super) fn fuzz(name: &str, sample: &[u8], mutations: usize) {
 
 #[test]
 fn every_parser_survives_mutations() {
-    for (name, sample) in all_samples().into_iter().chain(super::ordinary::samples()) {
+    for (name, sample) in [all_samples(), super::cells::samples()]
+        .concat()
+        .into_iter()
+        .chain(super::ordinary::samples())
+    {
         fuzz(name, &sample, 1000);
     }
 }
@@ -136,7 +140,8 @@ fn a_file_cut_anywhere_is_refused_or_keeps_its_points() {
     for (name, sample) in all_samples().into_iter().chain(laz).filter(counted) {
         let cuts: Vec<_> = (0..=sample.len()).map(|len| sample[..len].to_vec()).collect();
         read_each(name, &cuts, |bytes, seen| match seen {
-            Some(_) if name == "text.ply" && bytes.len() + 4 >= sample.len() => {}
+            Some(_)
+                if ["text.ply", "text.pcd"].contains(&name) && bytes.len() + 4 >= sample.len() => {}
             Some(seen) => {
                 assert_eq!(seen.values(), cloud.as_flattened(), "cut to {} bytes", bytes.len())
             }
@@ -201,6 +206,8 @@ fn what_is_no_such_file_gets_the_cause() {
         ("a.e57", "unknown format"),
         ("a.npy", "not a NumPy file"),
         ("a.safetensors", "not a safetensors file"),
+        ("a.npz", "not a zip archive"),
+        ("a.pcd", "not a PCD file"),
         ("a.ply", "not a PLY file"),
         ("a.laz", "not a LAS file"),
         ("a.obj", "not an OBJ mesh"),

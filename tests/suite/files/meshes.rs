@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::io::{Cursor, Seek, SeekFrom};
 use std::path::Path;
-use std::process::Command;
 
 use serde::Deserialize;
 use shardtensor::Placement::{Replicate, Shard};
@@ -12,7 +11,10 @@ use shardtensor::io::{Cells, DataFile, write_vtu};
 use shardtensor::{Launcher, ShardTensor, Sharding, Split};
 
 use super::samples::{self, HEAT, POINTS, SIDES};
-use super::{Seen, assert_refused, damage, read, read_bytes, scratch_file};
+use super::{
+    Seen, Whole, assert_refused, damage, peer, read, read_bytes, scratch_file, with_answers,
+};
+use crate::common::{assert_close, on_threads};
 
 fn both_ways(sides: impl IntoIterator<Item = [i64; 2]>) -> Vec<[i64; 2]> {
     let mut edges: Vec<_> = sides.into_iter().flat_map(|[a, b]| [[a, b], [b, a]]).collect();
@@ -61,7 +63,7 @@ fn a_bad_cell_is_named() {
     assert_eq!(read_bytes("a.obj", format!("{points}f 1 2 2 3\n")).unwrap().edges.len(), 6);
     let grid = "# vtk DataFile Version 2.0\n\nASCII\nPOINTS 1 float\n0 0 0\nCELLS 1 2\n1 0\nCELL_TYPES 1\n";
     assert_refused("a.vtk", format!("{grid}10"), "cell 0: VTK's cell type 10 has 4 points, not 1");
-    assert_refused("a.vtk", format!("{grid}42"), "cell 0: VTK's cell type 42 is not supported");
+    assert_refused("a.vtk", format!("{grid}68"), "cell 0: VTK's cell type 68 is not supported");
 }
 
 /// Compresses a LAS file in chunks of the given sizes, as COPC files are.
@@ -127,7 +129,11 @@ fn rewrite(from: &Path, to: &Path, ranks: usize) {
             fields.push((name, file.field(name)?.redistribute(scattered.clone())?));
         }
         let fields: Vec<_> = fields.iter().map(|(name, field)| (*name, field)).collect();
-        write_vtu(to, &points.redistribute(scattered)?, Some(&file.cells()?), &fields)
+        let mut cells = file.cells()?;
+        for name in file.cell_field_names() {
+            cells = cells.with_field(name, &file.cell_field(name)?.redistribute(&[Replicate])?);
+        }
+        write_vtu(to, &points.redistribute(scattered)?, Some(&cells), &fields)
     });
     written.unwrap();
 }
@@ -186,17 +192,22 @@ fn flat_points_and_made_cells_are_written() {
 struct VtkView {
     points: Vec<f64>,
     fields: BTreeMap<String, Vec<f64>>,
+    cell_fields: BTreeMap<String, Vec<f64>>,
     kinds: Vec<u8>,
+    /// Of each polyhedron.
+    faces: Vec<Vec<Vec<i64>>>,
+    centers: Vec<f64>,
     edges: Vec<[i64; 2]>,
 }
 
 impl VtkView {
     fn assert_is(&self, seen: &Seen, name: &str) {
         assert!(self.points == seen.values(), "{name}: points");
-        assert!(
-            self.fields.iter().eq(seen.fields.iter().map(|(name, field)| (name, &field.values))),
-            "{name}: fields"
-        );
+        for (theirs, ours) in [(&self.fields, &seen.fields), (&self.cell_fields, &seen.cell_fields)]
+        {
+            let ours = ours.iter().map(|(name, field)| (name, &field.values));
+            assert!(theirs.iter().eq(ours), "{name}: fields {:?}", theirs.keys());
+        }
         assert!(
             self.edges.iter().map(|&[a, b]| [b, a]).eq(seen.edges.iter().copied()),
             "{name}: edges"
@@ -205,16 +216,7 @@ impl VtkView {
 }
 
 fn vtk(command: &str, path: &Path) -> Vec<u8> {
-    let python = std::env::var_os("SHARDTENSOR_TEST_PYTHON")
-        .expect("SHARDTENSOR_TEST_PYTHON names a Python with vtk");
-    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/peers/vtk_files.py");
-    let output = Command::new(python).args([script, command]).arg(path).output().unwrap();
-    assert!(
-        output.status.success() && output.stderr.is_empty(),
-        "{}",
-        String::from_utf8_lossy(&output.stderr)
-    );
-    output.stdout
+    peer("vtk_files", command, path)
 }
 
 #[test]
@@ -243,5 +245,35 @@ fn vtk_agrees_in_every_encoding_and_reads_what_we_write() {
         let mut seen: VtkView = serde_json::from_slice(&vtk("read", &ours)).unwrap();
         assert!(seen.fields.remove("id").unwrap().into_iter().eq((0..300).map(f64::from)));
         assert!(seen == expected, "VTK reads another {kind} mesh from our file");
+    }
+}
+
+#[test]
+#[ignore = "needs SHARDTENSOR_TEST_PYTHON"]
+fn vtk_agrees_on_pieces_and_grids() {
+    let folder = tempfile::tempdir().unwrap();
+    vtk("shapes", folder.path());
+    let files = with_answers::<VtkView>(folder.path());
+    assert_eq!(files.len(), 42);
+    for (path, expected) in files {
+        let (name, seen) = (path.file_name().unwrap().to_str().unwrap(), read(&path).unwrap());
+        expected.assert_is(&seen, name);
+        if name == "dodecahedra.vtu" {
+            assert_eq!((seen.nodes[0], seen.edges.len()), (40, 120));
+        }
+        on_threads(5, |world| {
+            let file = DataFile::open(&path, &world.mesh())?;
+            let centers = file.cells()?.centers(&file.points()?)?;
+            assert_close(&Whole::of(&centers)?.values, &expected.centers, 1e-5);
+            Ok(())
+        });
+        if name.starts_with("pieces") {
+            let ours = folder.path().join("ours.vtu");
+            rewrite(&path, &ours, 4);
+            let mut seen: VtkView = serde_json::from_slice(&vtk("read", &ours)).unwrap();
+            seen.fields.remove("id");
+            assert!(seen.cell_fields == expected.cell_fields, "{name}: cell fields");
+            assert!(seen.faces == expected.faces && seen.edges == expected.edges, "{name}: cells");
+        }
     }
 }

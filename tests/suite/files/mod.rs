@@ -1,5 +1,7 @@
 //! Reading and writing files.
 
+mod arrays;
+mod cells;
 mod damage;
 mod meshes;
 pub mod ordinary;
@@ -10,7 +12,9 @@ mod text;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
+use serde::de::DeserializeOwned;
 use shardtensor::candle::DType;
 use shardtensor::io::{DataFile, ReadOptions};
 use shardtensor::{Launcher, Mesh, Result, ShardTensor};
@@ -44,6 +48,7 @@ impl PartialEq for Whole {
 pub struct Seen {
     tensor: Option<Whole>,
     fields: BTreeMap<String, Whole>,
+    cell_fields: BTreeMap<String, Whole>,
     /// Each as source and destination.
     edges: Vec<[i64; 2]>,
     /// How many sources and destinations the edges have.
@@ -61,6 +66,9 @@ impl Seen {
         }
         for name in file.field_names() {
             seen.fields.insert(name.into(), Whole::of(&file.field(name)?)?);
+        }
+        for name in file.cell_field_names() {
+            seen.cell_fields.insert(name.into(), Whole::of(&file.cell_field(name)?)?);
         }
         if file.has_edges() {
             let edges = file.edges()?;
@@ -128,6 +136,28 @@ fn read_bytes(name: &str, bytes: impl AsRef<[u8]>) -> Result<Seen, String> {
 fn assert_refused(name: &str, bytes: impl AsRef<[u8]>, cause: &str) {
     let message = read_bytes(name, bytes).expect_err(cause);
     assert!(message.contains(cause), "expected {cause:?} in: {message}");
+}
+
+/// Runs a script of `tests/peers`, and gives what it prints.
+pub fn peer(script: &str, command: &str, path: &Path) -> Vec<u8> {
+    let python = std::env::var_os("SHARDTENSOR_TEST_PYTHON")
+        .expect("SHARDTENSOR_TEST_PYTHON names a Python with the packages of .ci/run");
+    let script = format!("{}/tests/peers/{script}.py", env!("CARGO_MANIFEST_DIR"));
+    let output = Command::new(python).args([&script, command]).arg(path).output().unwrap();
+    assert!(
+        output.status.success() && output.stderr.is_empty(),
+        "{}",
+        String::from_utf8_lossy(&output.stderr)
+    );
+    output.stdout
+}
+
+/// The files of a folder that have a `.json` beside them, each with what that says.
+fn with_answers<T: DeserializeOwned>(folder: &Path) -> Vec<(PathBuf, T)> {
+    let paths = folder.read_dir().unwrap().map(|entry| entry.unwrap().path());
+    let answers = paths.filter(|path| path.extension().is_some_and(|suffix| suffix == "json"));
+    let load = |path: &Path| serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
+    answers.map(|path| (path.with_extension(""), load(&path))).collect()
 }
 
 pub use samples::npy;

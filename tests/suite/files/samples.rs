@@ -158,6 +158,35 @@ fn vtu(compressed: bool) -> Vec<u8> {
         .concat()
 }
 
+/// With padding, a color whose bits are a signalling NaN, and a field of two values.
+pub fn pcd(encoding: &str) -> Vec<u8> {
+    const COLOR: u32 = 0xff81_0203;
+    let header = format!(
+        "# .PCD v0.7\nVERSION 0.7\nFIELDS x y z _ rgb pair\nSIZE 4 4 4 1 4 1\nTYPE F F F U F I\n\
+         COUNT 1 1 1 1 1 2\nWIDTH 5\nHEIGHT 1\nVIEWPOINT 0 0 0 1 0 0 0\nPOINTS 5\nDATA {encoding}\n"
+    );
+    let fields = |point: [f32; 3]| {
+        let axes = point.map(|x| x.to_le_bytes().to_vec());
+        [axes, [vec![0], COLOR.to_le_bytes().into(), vec![0xff, 7]]].concat()
+    };
+    let body = match encoding {
+        "ascii" => point_lines("", " ").replace('\n', &format!(" 0 {COLOR} -1 7\n")).into(),
+        "binary" => POINTS.map(fields).concat().concat(),
+        _ => {
+            let column = |at| POINTS.map(|point| fields(point).swap_remove(at)).concat();
+            let plain = Vec::from_iter((0..6).flat_map(column));
+            // Runs of plain bytes, and then a copy of the last two, four times over.
+            let runs = plain[..plain.len() - 8].chunks(32);
+            let mut stored =
+                Vec::from_iter(runs.flat_map(|run| [&[run.len() as u8 - 1], run].concat()));
+            stored.extend([6 << 5, 1]);
+            [[stored.len(), plain.len()].map(|size| (size as u32).to_le_bytes()).concat(), stored]
+                .concat()
+        }
+    };
+    [header.into(), body].concat()
+}
+
 /// Files of the points and the cells.
 pub fn meshes() -> Vec<(&'static str, Vec<u8>)> {
     vec![
@@ -189,6 +218,9 @@ pub fn clouds() -> Vec<(&'static str, Vec<u8>)> {
     vec![
         ("cloud.npy", npy("<f4", &[5, 3], point_bytes())),
         ("cloud.safetensors", safetensors::serialize([("scan", view)], None).unwrap()),
+        ("text.pcd", pcd("ascii")),
+        ("binary.pcd", pcd("binary")),
+        ("compressed.pcd", pcd("binary_compressed")),
         ("cloud.las", las(POINTS.map(|point| point.map(f64::from)), 3, false)),
         (
             "cloud.csv",

@@ -3,7 +3,6 @@
 
 use std::io::{Read, Result, Seek, SeekFrom};
 use std::ops::Range;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use las::raw::Header;
@@ -15,6 +14,7 @@ use laz::{LazItemType, LazVlr};
 
 use crate::io::formats::fault;
 use crate::io::formats::input::{MAX_EXPANSION, Source, read_bytes};
+use crate::io::formats::messages;
 use crate::io::formats::records::{Records, Take};
 
 /// Records that were compressed together.
@@ -141,8 +141,6 @@ impl Chunk {
     }
 }
 
-/// The decompressor trusts its input, and can panic on damaged data.
 fn guarded<T>(decode: impl FnOnce() -> Result<T>) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(decode))
-        .unwrap_or_else(|_| refuse!("the compressed points are damaged"))
+    messages::guarded("the compressed points are damaged", decode)
 }

@@ -1,0 +1,164 @@
+//! The numbers of one HDF5 dataset.
+
+use std::io::{Read, Result};
+use std::ops::Range;
+
+use hdf5_reader::error::{Error, Result as Decoded};
+use hdf5_reader::{ByteOrder, Dataset, Datatype, FilterRegistry, H5Type, SliceInfo, SliceInfoElem};
+
+use crate::io::formats::array::{Array, element_count};
+use crate::io::formats::fault;
+use crate::io::formats::lzf::Lzf;
+use crate::io::formats::messages::guarded;
+use crate::io::formats::scalar::{Order, Scalar};
+use crate::local::memory::check_allocation;
+
+/// A dataset of numbers.
+pub struct Stored {
+    name: String,
+    pub dataset: Dataset,
+    pub shape: Vec<usize>,
+    pub scalar: Scalar,
+    pub order: Order,
+}
+
+/// The built-in filters, and h5py's own.
+pub fn filters() -> FilterRegistry {
+    const LZF: u16 = 32000;
+    let mut filters = FilterRegistry::new();
+    let decode = |_: &_, stored: &[u8], _| {
+        let mut plain = Vec::new();
+        Lzf::new(stored).read_to_end(&mut plain)?;
+        Ok(plain)
+    };
+    filters.register(LZF, Box::new(decode));
+    filters
+}
+
+pub fn explain(error: Error) -> std::io::Error {
+    let text = error.to_string();
+    match error {
+        Error::InvalidMagic => fault("not an HDF5 or NetCDF-4 file"),
+        _ if text.contains(&Error::UnsupportedLayoutClass(3).to_string()) => fault(format!(
+            "virtual datasets, and the groups that hold one, are not supported ({text})"
+        )),
+        _ => fault(text),
+    }
+}
+
+/// The type of a number, if it is one. h5py stores bool as an enumeration.
+pub fn scalar_of(datatype: &Datatype) -> Option<(Scalar, Order)> {
+    let (kind, size, order) = match *datatype {
+        Datatype::FixedPoint { size, signed: true, byte_order } => ('i', size, byte_order),
+        Datatype::FixedPoint { size, signed: false, byte_order } => ('u', size, byte_order),
+        Datatype::FloatingPoint { size, byte_order } => ('f', size, byte_order),
+        Datatype::Enum { ref base, ref members } => {
+            let is_bool = members.iter().map(|member| &*member.name).eq(["FALSE", "TRUE"]);
+            let base = scalar_of(base)?;
+            return Some(if is_bool && base.0 == Scalar::I8 { (Scalar::U8, base.1) } else { base });
+        }
+        _ => return None,
+    };
+    let order = if order == ByteOrder::BigEndian { Order::Big } else { Order::Little };
+    Some((Scalar::from_code(&format!("{kind}{size}"))?, order))
+}
+
+/// Whether a type's message gives its bits the usual meaning, which the crate takes for granted.
+fn has_usual_bits(message: &[u8], scalar: Scalar) -> bool {
+    let bits = [0, 0, 8 * scalar.size() as u8, 0];
+    let (mantissa, exponent) = match scalar {
+        Scalar::F16 => (10, 5),
+        Scalar::F32 => (23, 8),
+        Scalar::F64 => (52, 11),
+        _ => {
+            let is_enum = message.first().is_some_and(|class| class & 15 == 8);
+            return message.get(if is_enum { 16..20 } else { 8..12 }) == Some(&bits);
+        }
+    };
+    let bias = (1u32 << (exponent - 1)) - 1;
+    let usual = [bits, [mantissa, exponent, 0, mantissa], bias.to_le_bytes()];
+    message.get(8..20) == Some(usual.as_flattened())
+}
+
+impl Stored {
+    pub fn new(name: &str, dataset: Dataset) -> Result<Self> {
+        let Some((scalar, order)) = scalar_of(dataset.dtype()) else {
+            refuse!(
+                "{} are not supported",
+                match dataset.dtype() {
+                    Datatype::String { .. } | Datatype::VarLen { .. } => "text and lists",
+                    Datatype::Compound { .. } => "records and complex numbers",
+                    _ => "values of this type",
+                }
+            );
+        };
+        if !has_usual_bits(&dataset.raw_datatype().map_err(explain)?, scalar) {
+            refuse!("numbers with their own layout of bits are not supported");
+        }
+        let shape = Vec::from_iter(dataset.shape().iter().map(|&dim| dim as usize));
+        if element_count(&shape)? as u64 != dataset.num_elements().map_err(explain)? {
+            refuse!("it has neither a shape nor values");
+        }
+        let chunk = Vec::from_iter(dataset.chunks().into_iter().flatten().map(|dim| dim as usize));
+        if check_allocation(element_count(&chunk)? * scalar.size()).is_err() {
+            refuse!("a chunk of shape {chunk:?} does not fit in memory");
+        }
+        Ok(Self { name: name.into(), dataset, shape, scalar, order })
+    }
+
+    pub fn into_array(self) -> Array {
+        Array::new(self.shape.clone(), self.scalar.dtype(), move |rows, values| {
+            values.extend(&self.bytes(rows)?, self.scalar, self.order)
+        })
+    }
+
+    /// Some rows, as they are stored.
+    pub fn bytes(&self, rows: Range<usize>) -> Result<Vec<u8>> {
+        let width: usize = self.shape.iter().skip(1).product();
+        check_allocation(rows.len() * width * self.scalar.size()).map_err(fault)?;
+        let mut slab = SliceInfo::all(self.shape.len());
+        let read = guarded("it is damaged", || {
+            let Some(first) = slab.selections.first_mut() else {
+                return self.dataset.read_raw_bytes().map_err(explain);
+            };
+            let (start, end) = (rows.start as u64, rows.end as u64);
+            *first = SliceInfoElem::Slice { start, end, step: 1 };
+            match self.scalar.size() {
+                1 => self.slab::<1>(&slab),
+                2 => self.slab::<2>(&slab),
+                4 => self.slab::<4>(&slab),
+                _ => self.slab::<8>(&slab),
+            }
+        });
+        read.map_err(|error| fault(format!("{:?} cannot be read: {error}", self.name)))
+    }
+
+    fn slab<const N: usize>(&self, slab: &SliceInfo) -> Result<Vec<u8>> {
+        let values = self.dataset.read_slice::<Raw<N>>(slab).map_err(explain)?;
+        let (values, _) = values.into_raw_vec_and_offset();
+        Ok(Vec::from_iter(values.into_iter().map(|value| value.0)).into_flattened())
+    }
+}
+
+/// The bytes of a value, which lets one path serve all types of a size, and half precision.
+#[derive(Clone)]
+struct Raw<const N: usize>([u8; N]);
+
+impl<const N: usize> H5Type for Raw<N> {
+    fn hdf5_type() -> Datatype {
+        Datatype::Opaque { size: N as u32, tag: String::new() }
+    }
+
+    fn from_bytes(bytes: &[u8], _: &Datatype) -> Decoded<Self> {
+        let short = || Error::InvalidData("a value is cut short".into());
+        bytes.first_chunk().map(|&bytes| Self(bytes)).ok_or_else(short)
+    }
+
+    fn element_size(_: &Datatype) -> usize {
+        N
+    }
+
+    fn decode_vec(raw: &[u8], _: &Datatype, count: usize) -> Option<Decoded<Vec<Self>>> {
+        Some(Ok(raw.as_chunks().0.get(..count)?.iter().map(|&bytes| Self(bytes)).collect()))
+    }
+}
