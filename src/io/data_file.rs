@@ -9,13 +9,14 @@ use parking_lot::Mutex;
 use super::cells::Share;
 use super::formats::{Array, Contents};
 use super::read_ahead::{ReadAhead, Request, Requests};
-use super::team::{agree, join_rows, my_rows};
+use super::team::{agree, join_rows, my_rows, row_group};
 use super::{Cells, Edges, ReadOptions};
+use crate::local::copy::to_host;
 use crate::{Error, Mesh, Result, ShardTensor, Sharding};
 
 /// An open file of points, tensors, cells or edges, in the format that its extension names.
 ///
-/// Each method reads the caller's rows and no others. Results lie in even ranges of dim 0 along the
+/// Each method reads only the caller's share of the file. Results lie in even ranges of dim 0 along the
 /// mesh's first axis, in the file's order and its own precision.
 pub struct DataFile {
     path: PathBuf,
@@ -190,7 +191,17 @@ impl DataFile {
             let scalar = agree(mesh, &self.path, array.read(0..1))?;
             return ShardTensor::from_full(&scalar, mesh, Sharding::replicated(mesh.shape().len()));
         }
-        let mine = agree(mesh, &self.path, array.read(my_rows(mesh, array.rows())?))?;
+        let group = row_group(mesh)?;
+        let mine = if array.is_dealt(group.size()) {
+            let sent = agree(mesh, &self.path, array.deal(group.rank(), group.size()))?;
+            let received = group.all_to_all(&sent)?;
+            drop(sent);
+            let bytes = received.into_iter().map(|parcel| Ok(to_host(&parcel)?.to_vec1()?));
+            array.collect(group.rank(), bytes.collect::<Result<_>>()?)
+        } else {
+            array.read(my_rows(mesh, array.rows())?)
+        };
+        let mine = agree(mesh, &self.path, mine)?;
         join_rows(mesh, mine.to_dtype(dtype.unwrap_or(array.dtype))?)
     }
 
@@ -241,6 +252,27 @@ mod tests {
             assert_eq!(read(&file)?, expected);
             assert!(file.field("unused").is_err());
             assert!(DataFile::open_ahead(ahead(rank), &mesh).is_err());
+            Ok(())
+        })?;
+        Ok(())
+    }
+
+    #[cfg(feature = "zarr")]
+    #[test]
+    fn chunks_that_are_dealt_are_read_ahead_too() -> Result<()> {
+        let folder = tempfile::tempdir()?;
+        let metadata = r#"{"zarr_format": 2, "shape": [2, 2], "chunks": [2, 1], "dtype": "|u1",
+            "compressor": null, "fill_value": 0, "order": "C", "filters": null}"#;
+        for (name, bytes) in [(".zarray", metadata.as_bytes()), ("0.0", &[1, 3]), ("0.1", &[2, 4])]
+        {
+            std::fs::write(folder.path().join(name), bytes)?;
+        }
+        Launcher::new().threads().ranks(2).run(|world| {
+            let (requests, rank) = (Requests([Request::Points].into()), world.rank());
+            let ahead = ReadAhead::new(folder.path(), &ReadOptions::new(), &requests, rank, 2);
+            let file = DataFile::open_ahead(ahead, &world.mesh())?;
+            std::fs::remove_file(folder.path().join(format!("0.{rank}")))?;
+            assert_eq!(file.tensor()?.full_tensor()?.to_vec2::<u8>()?, [[1, 2], [3, 4]]);
             Ok(())
         })?;
         Ok(())

@@ -43,7 +43,6 @@ impl ReadAhead {
     ) -> Self {
         refresh(path);
         let (contents, mut cells) = (formats::open(path, options), None);
-        let mine = |rows| Split::even(rows, parts).span(part);
         if let Ok(contents) = &contents {
             for request in &requests.0 {
                 let array = match request {
@@ -52,12 +51,13 @@ impl ReadAhead {
                     Request::CellField(name) => contents.cell_field(name),
                     Request::Edges => contents.edges.as_ref().map(|edges| &edges.ends),
                     Request::Cells => {
-                        cells = Share::read(contents, mine(contents.cell_count())).ok();
+                        let mine = Split::even(contents.cell_count(), parts).span(part);
+                        cells = Share::read(contents, mine).ok();
                         None
                     }
                 };
                 if let Some(array) = array {
-                    array.hold(if array.shape.is_empty() { 0..1 } else { mine(array.rows()) });
+                    array.hold(part, parts);
                 }
             }
         }

@@ -92,6 +92,7 @@ def write_zarr(folder: Path) -> None:
             group.create_array(name, shape=array.shape, dtype=array.dtype)[...] = array
         for name, option in (variants | {"plain": {"compressors": None}}).items():
             group.create_array(f"a b/{name}", data=values("f4", 101, 3), **small, **option)
+        group.create_array("tall", data=values("i1", 7, 5, 4, 3), chunks=(4, 2, 3, 3))
         sparse = group.create_array("sparse", shape=(99, 2), dtype="f4", fill_value=np.nan, **small)
         sparse[40:45] = 1
         group["type3"].attrs["scale_factor"] = 0.5
@@ -124,6 +125,7 @@ def write_h5py(folder: Path) -> None:
             for name, option in options.items():
                 file.create_dataset(f"a b/c/{name}", data=values("f4", 1001, 3), **option)
             file.create_dataset("sparse", (99, 2), "i4", chunks=(16, 2), fillvalue=7)[40:45] = 1
+            file.create_dataset("tall", data=values(">u2", 7, 5, 4, 3), chunks=(7, 5, 3, 2))
             file.create_dataset("unwritten", (5,), "f8", fillvalue=2.5)
             file["type3"].attrs["scale_factor"] = 0.5
         with h5py.File(path, "a", libver=version) as file:
@@ -167,7 +169,11 @@ def write_netcdf(folder: Path) -> None:
         del arrays["words"]
         for name, array in arrays.items():
             arrays[name] = array.filled(np.nan) if array.dtype.kind == "f" else array.data
-        expect(path, arrays, ('"words" is left out', 'as stored in "counts"'))
+        expect(
+            path,
+            arrays,
+            ('"words" is left out', 'as stored in "counts"', '"unpacked range:valid_range"'),
+        )
 
 
 def fill_netcdf(file: Any, is_classic: bool) -> None:
@@ -192,6 +198,7 @@ def fill_netcdf(file: Any, is_classic: bool) -> None:
     add("narrow", "i2", {"scale_factor": single(0.1), "add_offset": single(273.15)})
     add("wide", "i4", {"scale_factor": single(0.1)})
     add("unsigned", "i1", {"_Unsigned": "true", "scale_factor": single(0.5)}, fill_value=-1)
+    add("unpacked range", "i2", {"scale_factor": 0.5, "valid_range": single([0.5, 9.5])})
     add("bytes", "i1", {"add_offset": 0.5})
     file.createVariable("time", "f8", ("time",))[:] = np.arange(4)
     file.createVariable("series", "f4", ("time", "node"))[:] = values("f4", 7, 101)
@@ -213,7 +220,7 @@ def write_large(folder: Path) -> None:
     for name, option in {"plain": {}, "gzip": {"compression": "gzip", "shuffle": True}}.items():
         with h5py.File(folder / f"{name}.h5", "w") as file:
             file.create_dataset("points", data=points, **option)
-    options: dict[str, Any] = {"plain": {}, "zlib": {"zlib": True, "chunksizes": (2**16, 3)}}
+    options: dict[str, Any] = {"plain": {}, "zlib": {"zlib": True}}
     for name, option in options.items():
         with netCDF4.Dataset(folder / f"{name}.nc", "w") as file:
             dims = [file.createDimension(f"d{size}", size) for size in points.shape]

@@ -210,6 +210,9 @@ def shapes(folder: Path) -> None:
         ]
         keep_pieces(kind, suffix, Pieces(meshes.__getitem__), len(meshes))
 
+    # VTK 9.7 forgets to shift the ids in the faces of a later piece, unless it has its own file.
+    (folder / "pieces.vtu.json").write_text((folder / "pieces.pvtu.json").read_text())
+
     whole = [-2, 5, 1, 5, 3, 8]
     for kind, suffix in [
         ("ImageData", "vti"),

@@ -5,10 +5,11 @@ use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use candle_core::{DType, Device, Tensor};
-use half::{bf16, f16};
 
+use super::chunks::Chunks;
 use super::fault;
-use super::scalar::Number;
+use super::values::{Values, element_count};
+use crate::Split;
 use crate::local::memory::check_allocation;
 
 type ReadRows = dyn Fn(Range<usize>, &mut Values) -> Result<()> + Send + Sync;
@@ -19,8 +20,11 @@ pub struct Array {
     pub shape: Vec<usize>,
     pub dtype: DType,
     read: Arc<ReadRows>,
+    pub(super) chunks: Option<Chunks>,
     /// Rows that were read ahead.
     held: Arc<OnceLock<(Range<usize>, Tensor)>>,
+    /// Chunks that were decoded ahead, with the part and the number of parts.
+    dealt: Arc<OnceLock<([usize; 2], Vec<Tensor>)>>,
 }
 
 impl Array {
@@ -32,7 +36,29 @@ impl Array {
         read: impl Fn(Range<usize>, &mut Values) -> Result<()> + Send + Sync + 'static,
     ) -> Self {
         let (shape, read) = (shape.into(), Arc::new(read));
-        Self { shape, dtype, read, held: Arc::default() }
+        Self { shape, dtype, read, chunks: None, held: Arc::default(), dealt: Arc::default() }
+    }
+
+    /// An array of which `read` appends any block that is not empty. `sides` is the shape of its
+    /// chunks, if it has any.
+    #[cfg(any(feature = "hdf5", feature = "zarr"))]
+    pub(super) fn of_blocks(
+        shape: Vec<usize>,
+        dtype: DType,
+        sides: Option<Vec<usize>>,
+        read: impl Fn(&super::chunks::Block, &mut Values) -> Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        let (read, whole) = (Arc::new(read), Vec::from_iter(shape.iter().map(|&dim| 0..dim)));
+        let chunks =
+            sides.map(|sides| Chunks { shape: shape.clone(), dtype, sides, read: read.clone() });
+        let read_rows = move |rows, values: &mut Values| {
+            let mut block = whole.clone();
+            if let Some(first) = block.first_mut() {
+                *first = rows;
+            }
+            read(&block, values)
+        };
+        Self { chunks, ..Self::new(shape, dtype, read_rows) }
     }
 
     /// The size of the first dim. A scalar is one row.
@@ -40,19 +66,55 @@ impl Array {
         self.shape.first().copied().unwrap_or(1)
     }
 
-    /// Reads rows now, for a later [`read`](Self::read) of the same ones, which also reports any fault.
-    pub fn hold(&self, rows: Range<usize>) {
+    /// Reads now what one of so many even parts will read later. A fault is left for then.
+    pub fn hold(&self, part: usize, parts: usize) {
+        if self.is_dealt(parts) {
+            if let Ok(parcels) = self.deal(part, parts) {
+                self.dealt.get_or_init(|| ([part, parts], parcels));
+            }
+            return;
+        }
+        let rows =
+            if self.shape.is_empty() { 0..1 } else { Split::even(self.rows(), parts).span(part) };
         if let Ok(tensor) = self.read(rows.clone()) {
             self.held.get_or_init(|| (rows, tensor));
         }
+    }
+
+    /// Whether so many even parts should [`deal`](Self::deal) and [`collect`](Self::collect) their
+    /// rows, and not each [`read`](Self::read) its own.
+    pub fn is_dealt(&self, parts: usize) -> bool {
+        self.chunks.as_ref().is_some_and(|chunks| chunks.are_worth_dealing(parts))
+    }
+
+    /// Decodes a part's share of the chunks, and gives the bytes to send to each part.
+    pub fn deal(&self, part: usize, parts: usize) -> Result<Vec<Tensor>> {
+        if let Some((_, parcels)) = self.dealt.get().filter(|(held, _)| *held == [part, parts]) {
+            return Ok(parcels.clone());
+        }
+        let parcels = self.chunks.as_ref().ok_or(ErrorKind::Unsupported)?.deal(part, parts)?;
+        parcels.into_iter().map(|bytes| Tensor::new(bytes, &Device::Cpu).map_err(fault)).collect()
+    }
+
+    /// A part's rows, from the bytes that each part has sent it.
+    pub fn collect(&self, part: usize, parcels: Vec<Vec<u8>>) -> Result<Tensor> {
+        let rows = Split::even(self.rows(), parcels.len()).span(part);
+        self.tensor(
+            rows,
+            self.chunks.as_ref().ok_or(ErrorKind::Unsupported)?.collect(part, parcels)?,
+        )
     }
 
     pub fn read(&self, rows: Range<usize>) -> Result<Tensor> {
         if let Some((_, tensor)) = self.held.get().filter(|(held, _)| *held == rows) {
             return Ok(tensor.clone());
         }
-        let (shape, values) = (self.shape_of(&rows), self.values(rows)?);
+        self.tensor(rows.clone(), self.values(rows)?)
+    }
+
+    fn tensor(&self, rows: Range<usize>, values: Values) -> Result<Tensor> {
         check_allocation(values.bytes.len()).map_err(fault)?;
+        let shape = self.shape_of(&rows);
         Tensor::from_raw_buffer(&values.bytes, self.dtype, &shape, &Device::Cpu).map_err(fault)
     }
 
@@ -81,62 +143,5 @@ impl Array {
             *first = rows.len();
         }
         shape
-    }
-}
-
-/// How many values a shape has, if its bytes and strides can be counted.
-pub fn element_count(shape: &[usize]) -> Result<usize> {
-    let mut dims = shape.iter();
-    match dims.try_fold(16usize, |span, &dim| span.checked_mul(dim.max(1))) {
-        Some(_) => Ok(shape.iter().product()),
-        None => refuse!("the shape {shape:?} is too large for any file"),
-    }
-}
-
-/// Values of one dtype, as they are read.
-pub struct Values {
-    pub dtype: DType,
-    pub bytes: Vec<u8>,
-}
-
-impl Values {
-    pub fn new(dtype: DType, capacity: usize) -> Result<Self> {
-        let (mut bytes, size) = (Vec::new(), capacity * dtype.size_in_bytes());
-        if check_allocation(size).is_err() || bytes.try_reserve_exact(size).is_err() {
-            refuse!("this rank's rows take {size} bytes, which do not fit in memory");
-        }
-        Ok(Self { dtype, bytes })
-    }
-
-    /// Adds the values that some bytes hold. Their type must be the one that the dtype holds.
-    #[cfg(any(feature = "hdf5", feature = "zarr"))]
-    pub fn extend(
-        &mut self,
-        bytes: &[u8],
-        scalar: super::scalar::Scalar,
-        order: super::scalar::Order,
-    ) -> Result<()> {
-        if scalar.is_native(order) {
-            self.bytes.extend_from_slice(bytes);
-            return Ok(());
-        }
-        bytes.chunks_exact(scalar.size()).try_for_each(|one| self.push(scalar.decode(one, order)))
-    }
-
-    #[inline]
-    pub fn push(&mut self, x: Number) -> Result<()> {
-        let out = &mut self.bytes;
-        match self.dtype {
-            DType::F64 => out.extend(x.float().to_ne_bytes()),
-            DType::F32 => out.extend((x.float() as f32).to_ne_bytes()),
-            DType::F16 => out.extend(f16::from_f64(x.float()).to_ne_bytes()),
-            DType::BF16 => out.extend(bf16::from_f64(x.float()).to_ne_bytes()),
-            DType::I64 => out.extend(x.int::<i64>()?.to_ne_bytes()),
-            DType::I32 => out.extend(x.int::<i32>()?.to_ne_bytes()),
-            DType::U32 => out.extend(x.int::<u32>()?.to_ne_bytes()),
-            DType::I16 => out.extend(x.int::<i16>()?.to_ne_bytes()),
-            _ => out.push(x.int()?),
-        }
-        Ok(())
     }
 }

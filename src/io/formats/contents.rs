@@ -85,9 +85,10 @@ impl Contents {
         self.cells.iter().map(|run| run.count).sum()
     }
 
-    /// A hash of the names, shapes and dtypes, which decide how ranks communicate.
+    /// A hash of the names, shapes, dtypes and chunks, which decide how ranks communicate.
     pub fn outline(&self) -> u64 {
-        let describe = |array: &Array| (array.shape.clone(), array.dtype);
+        let sides = |array: &Array| array.chunks.as_ref().map(|chunks| chunks.sides.clone());
+        let describe = |array: &Array| (array.shape.clone(), array.dtype, sides(array));
         let fields = self.fields.iter().chain(&self.cell_fields);
         let fields = fields.map(|(name, array)| (name, describe(array)));
         let outline = (

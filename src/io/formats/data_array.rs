@@ -3,9 +3,10 @@
 use std::io::{BufRead, ErrorKind, Read, Result};
 use std::sync::Arc;
 
-use super::array::{Array, Values, element_count};
+use super::array::Array;
 use super::input::{Source, discard, read_to, skip_to};
 use super::scalar::{Number, Order, Scalar};
+use super::values::{Values, element_count};
 use super::vtk::Packing;
 
 #[derive(Clone, Copy)]

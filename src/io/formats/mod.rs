@@ -11,6 +11,7 @@ macro_rules! refuse {
 }
 
 mod array;
+mod chunks;
 mod contents;
 mod data_array;
 #[cfg(feature = "hdf5")]
@@ -31,6 +32,7 @@ mod safetensors;
 mod scalar;
 mod stl;
 mod table;
+mod values;
 mod vtk;
 #[cfg(feature = "zarr")]
 mod zarr;

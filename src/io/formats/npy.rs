@@ -5,11 +5,12 @@ use std::io::{Error, Read, Result};
 use candle_core::DType;
 use py_literal::Value;
 
-use super::array::{Array, Values, element_count};
+use super::array::Array;
 use super::data_array::{DataArray, Encoding};
 use super::input::{Source, read_bytes};
 use super::records::Records;
 use super::scalar::{Order, Scalar};
+use super::values::{Values, element_count};
 use super::{Contents, fault, left_out, python, quoted, without_z};
 
 /// Reading past fewer values than this is quicker than seeking.

@@ -6,10 +6,11 @@ use flate2::CrcReader;
 use flate2::bufread::DeflateDecoder;
 use zip::{CompressionMethod, ZipArchive};
 
-use super::array::{Array, element_count};
+use super::array::Array;
 use super::data_array::{DataArray, Encoding};
 use super::input::{MAX_EXPANSION, Source, discard};
 use super::npy::Header;
+use super::values::element_count;
 use super::{Contents, fault};
 
 /// A file in the archive.

@@ -7,11 +7,12 @@ use std::sync::Arc;
 
 use candle_core::DType;
 
-use super::array::{Array, element_count};
+use super::array::Array;
 use super::input::{Lines, MAX_LINE, Source, discard, read_bytes};
 use super::lzf::Lzf;
 use super::records::Records;
 use super::scalar::{Number, Order, Scalar};
+use super::values::element_count;
 use super::{Contents, fault, quoted, without_z};
 
 const KEYS: [&str; 9] =

@@ -6,10 +6,11 @@ use candle_core::DType;
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 
-use super::array::{Array, element_count};
+use super::array::Array;
 use super::data_array::{DataArray, Encoding};
 use super::input::{Source, read_bytes};
 use super::scalar::{Order, Scalar};
+use super::values::element_count;
 use super::{Contents, fault};
 
 /// The limit that the format sets.

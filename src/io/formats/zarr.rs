@@ -5,12 +5,14 @@ use std::io::Result;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use zarrs::array::{ArrayBytes, ArraySubset, DataType, data_type};
+use zarrs::array::{ArrayBytes, ArrayShardedExt, ArraySubset, DataType, data_type};
 use zarrs::filesystem::FilesystemStore;
 
-use super::array::{Array, element_count};
+use super::array::Array;
+use super::chunks::checked_sides;
 use super::messages::{guarded, packing_note};
 use super::scalar::{Order, Scalar};
+use super::values::element_count;
 use super::{Contents, fault};
 use crate::disk::refresh;
 use crate::local::memory::check_allocation;
@@ -101,23 +103,21 @@ impl Walk {
             refuse!("the dtype {} is not supported", stored.data_type());
         };
         let shape = Vec::from_iter(stored.shape().iter().map(|&dim| dim as usize));
+        let mut sides = None;
         if element_count(&shape)? > 0 {
-            // A chunk is decoded whole, into memory that is taken on the word of the metadata.
-            let chunk = stored.chunk_shape_usize(&vec![0; shape.len()]).map_err(fault)?;
-            if check_allocation(element_count(&chunk)? * scalar.size()).is_err() {
-                refuse!("a chunk of shape {chunk:?} does not fit in memory");
-            }
+            let chunk = match stored.effective_subchunk_shape() {
+                Some(inner) => Vec::from_iter(inner.iter().map(|side| side.get() as usize)),
+                None => stored.chunk_shape_usize(&vec![0; shape.len()]).map_err(fault)?,
+            };
+            sides = Some(checked_sides(chunk, scalar)?);
         }
         let attributes = stored.attributes();
         if ["scale_factor", "add_offset"].iter().any(|key| attributes.contains_key(*key)) {
             self.packed.push(name.into());
         }
         let name = name.to_owned();
-        Ok(Array::new(shape, scalar.dtype(), move |rows, values| {
-            let mut ranges = Vec::from_iter(stored.shape().iter().map(|&dim| 0..dim));
-            if let Some(first) = ranges.first_mut() {
-                *first = rows.start as u64..rows.end as u64;
-            }
+        Ok(Array::of_blocks(shape, scalar.dtype(), sides, move |block, values| {
+            let ranges = Vec::from_iter(block.iter().map(|dim| dim.start as u64..dim.end as u64));
             check_allocation(values.bytes.capacity()).map_err(fault)?;
             let read = guarded("the decoder failed", || {
                 let subset = ArraySubset::new_with_ranges(&ranges);

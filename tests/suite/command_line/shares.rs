@@ -56,7 +56,7 @@ fn each_of_four_ranks_reads_under_two_fifths() {
         let shares = Vec::from_iter(counts.iter().map(|count| (count - idle) / whole));
         println!("{name}: {shares:.3?} of {whole} bytes");
         // Reads that Linux does not count, as through a mapping, would show as too few.
-        let is_fair = |share: &f64| (0.2..0.4).contains(share);
-        assert!(shares.len() == RANKS && shares.iter().all(is_fair), "{name}: {shares:?}");
+        assert!(shares.len() == RANKS && shares.iter().sum::<f64>() > 0.95, "{name}: {shares:?}");
+        assert!(shares.iter().all(|&share| share < 0.4), "{name}: {shares:?}");
     }
 }

@@ -152,8 +152,20 @@ fn zarr_metadata_is_not_trusted() {
 #[test]
 #[ignore = "needs SHARDTENSOR_TEST_PYTHON"]
 fn h5py_agrees() {
-    let path = agree_with("h5py", 4).path().join("gone.h5");
-    assert!(read(&path).unwrap_err().contains("No such file"));
+    let folder = agree_with("h5py", 4);
+    let path = folder.path().join("latest.h5");
+    assert_field_fails(&path, "records", "records and complex numbers are not supported");
+    // With replicas along a second axis, and with more ranks than chunks or rows.
+    let expected = read(&path).unwrap().fields;
+    for shape in [[2, 2], [9, 1]] {
+        on_threads(shape[0] * shape[1], |world| {
+            let mesh = shardtensor::Mesh::new(world, &[("rows", shape[0]), ("copies", shape[1])])?;
+            let file = DataFile::open(&path, &mesh)?;
+            assert_eq!(Whole::of(&file.field("/tall")?)?, expected["tall"]);
+            Ok(())
+        });
+    }
+    assert_refused("a.nc", b"CDF\x01\0\0\0\0", "nccopy");
     assert_refused("a.h5", "<html></html>", "not an HDF5 or NetCDF-4 file");
 }
 

@@ -3,21 +3,26 @@
 use std::io::{Read, Result};
 use std::ops::Range;
 
+use candle_core::DType;
 use hdf5_reader::error::{Error, Result as Decoded};
 use hdf5_reader::{ByteOrder, Dataset, Datatype, FilterRegistry, H5Type, SliceInfo, SliceInfoElem};
 
-use crate::io::formats::array::{Array, element_count};
+use crate::io::formats::array::Array;
+use crate::io::formats::chunks::{Block, checked_sides};
 use crate::io::formats::fault;
 use crate::io::formats::lzf::Lzf;
 use crate::io::formats::messages::guarded;
 use crate::io::formats::scalar::{Order, Scalar};
+use crate::io::formats::values::{Values, element_count};
 use crate::local::memory::check_allocation;
 
 /// A dataset of numbers.
 pub struct Stored {
     name: String,
     pub dataset: Dataset,
-    pub shape: Vec<usize>,
+    shape: Vec<usize>,
+    /// Of a chunk.
+    sides: Option<Vec<usize>>,
     pub scalar: Scalar,
     pub order: Order,
 }
@@ -99,38 +104,45 @@ impl Stored {
         if element_count(&shape)? as u64 != dataset.num_elements().map_err(explain)? {
             refuse!("it has neither a shape nor values");
         }
-        let chunk = Vec::from_iter(dataset.chunks().into_iter().flatten().map(|dim| dim as usize));
-        if check_allocation(element_count(&chunk)? * scalar.size()).is_err() {
-            refuse!("a chunk of shape {chunk:?} does not fit in memory");
-        }
-        Ok(Self { name: name.into(), dataset, shape, scalar, order })
+        let sides = dataset.chunks().map(|sides| sides.into_iter().map(|side| side as usize));
+        let sides = sides.map(|sides| checked_sides(sides.collect(), scalar)).transpose()?;
+        Ok(Self { name: name.into(), dataset, shape, sides, scalar, order })
     }
 
     pub fn into_array(self) -> Array {
-        Array::new(self.shape.clone(), self.scalar.dtype(), move |rows, values| {
-            values.extend(&self.bytes(rows)?, self.scalar, self.order)
+        let (scalar, order) = (self.scalar, self.order);
+        self.decoded(scalar.dtype(), move |bytes, values| values.extend(bytes, scalar, order))
+    }
+
+    /// The values that `decode` makes of the stored bytes.
+    pub fn decoded(
+        self,
+        dtype: DType,
+        decode: impl Fn(&[u8], &mut Values) -> Result<()> + Send + Sync + 'static,
+    ) -> Array {
+        Array::of_blocks(self.shape.clone(), dtype, self.sides.clone(), move |block, values| {
+            let bytes = guarded("it is damaged", || self.bytes(block));
+            let named = |error| fault(format!("{:?} cannot be read: {error}", self.name));
+            decode(&bytes.map_err(named)?, values)
         })
     }
 
-    /// Some rows, as they are stored.
-    pub fn bytes(&self, rows: Range<usize>) -> Result<Vec<u8>> {
-        let width: usize = self.shape.iter().skip(1).product();
-        check_allocation(rows.len() * width * self.scalar.size()).map_err(fault)?;
-        let mut slab = SliceInfo::all(self.shape.len());
-        let read = guarded("it is damaged", || {
-            let Some(first) = slab.selections.first_mut() else {
-                return self.dataset.read_raw_bytes().map_err(explain);
-            };
-            let (start, end) = (rows.start as u64, rows.end as u64);
-            *first = SliceInfoElem::Slice { start, end, step: 1 };
-            match self.scalar.size() {
-                1 => self.slab::<1>(&slab),
-                2 => self.slab::<2>(&slab),
-                4 => self.slab::<4>(&slab),
-                _ => self.slab::<8>(&slab),
-            }
-        });
-        read.map_err(|error| fault(format!("{:?} cannot be read: {error}", self.name)))
+    fn bytes(&self, block: &Block) -> Result<Vec<u8>> {
+        let size = self.scalar.size();
+        check_allocation(block.iter().map(Range::len).product::<usize>() * size).map_err(fault)?;
+        let slice = |dim: &Range<usize>| SliceInfoElem::Slice {
+            start: dim.start as u64,
+            end: dim.end as u64,
+            step: 1,
+        };
+        let slab = SliceInfo { selections: block.iter().map(slice).collect() };
+        match size {
+            _ if block.is_empty() => self.dataset.read_raw_bytes().map_err(explain),
+            1 => self.slab::<1>(&slab),
+            2 => self.slab::<2>(&slab),
+            4 => self.slab::<4>(&slab),
+            _ => self.slab::<8>(&slab),
+        }
     }
 
     fn slab<const N: usize>(&self, slab: &SliceInfo) -> Result<Vec<u8>> {

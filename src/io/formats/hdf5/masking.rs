@@ -17,6 +17,8 @@ pub struct Masking {
     valid: [f64; 2],
     /// Whether the attributes mark any value as missing, beyond NetCDF's default.
     is_marked: bool,
+    /// Attributes with values that the stored type does not have, which are not applied.
+    pub misfits: Vec<&'static str>,
     /// The factor and the offset, each with the dtype of the result so far.
     scale: Option<(f64, DType)>,
     offset: Option<(f64, DType)>,
@@ -30,16 +32,30 @@ pub fn numbers(dataset: &Dataset, name: &str) -> Option<(Scalar, Vec<Number>)> {
     Some((scalar, values.map(|bytes| scalar.decode(bytes, order)).collect()))
 }
 
-/// What NetCDF leaves where nothing was written.
+/// How many values an integer type has.
+fn span(scalar: Scalar) -> f64 {
+    2f64.powi(8 * scalar.size() as i32)
+}
+
+/// What NetCDF leaves where nothing was written, as an f64.
 fn default_fill(scalar: Scalar) -> f64 {
     match scalar {
-        Scalar::I8 | Scalar::I16 | Scalar::I32 => 1. - 2f64.powi(8 * scalar.size() as i32 - 1),
-        Scalar::U8 | Scalar::U16 | Scalar::U32 | Scalar::U64 => {
-            2f64.powi(8 * scalar.size() as i32) - 1.
-        }
-        Scalar::I64 => i64::MIN as f64,
+        Scalar::I8 | Scalar::I16 | Scalar::I32 | Scalar::I64 => 1. - span(scalar) / 2.,
+        Scalar::U8 | Scalar::U16 | Scalar::U32 | Scalar::U64 => span(scalar) - 1.,
         _ => 15. * 2f64.powi(119),
     }
+}
+
+/// Whether a type has a value exactly. A range that it lacks is often one of the unpacked values.
+fn holds(scalar: Scalar, value: Number) -> bool {
+    let x = value.float();
+    let least = match scalar {
+        Scalar::I8 | Scalar::I16 | Scalar::I32 | Scalar::I64 => -span(scalar) / 2.,
+        Scalar::U8 | Scalar::U16 | Scalar::U32 | Scalar::U64 => 0.,
+        Scalar::F32 => return x.is_nan() || f64::from(x as f32) == x,
+        _ => return true,
+    };
+    x.fract() == 0. && (least..=least + (span(scalar) - 1.)).contains(&x)
 }
 
 impl Masking {
@@ -50,14 +66,17 @@ impl Masking {
         let twin = Scalar::from_code(&format!("u{}", stored.scalar.size()));
         let scalar = twin.filter(|_| is_unsigned && stored.scalar.dtype().is_int());
         let scalar = scalar.unwrap_or(stored.scalar);
-        let as_stored = |x: f64| match scalar {
-            Scalar::F32 => f64::from(x as f32),
-            _ if scalar != stored.scalar && x < 0. => x + 2f64.powi(8 * scalar.size() as i32),
-            _ => x,
-        };
-        let values = |name| {
-            let values = numbers(dataset, name).into_iter().flat_map(|(_, values)| values);
-            Vec::from_iter(values.map(|value| as_stored(value.float())))
+        let mut misfits = Vec::new();
+        let mut values = |name| {
+            let values =
+                Vec::from_iter(numbers(dataset, name).into_iter().flat_map(|found| found.1));
+            if !values.iter().all(|&value| holds(stored.scalar, value)) {
+                misfits.push(name);
+                return Vec::new();
+            }
+            let wrapped = if scalar == stored.scalar { 0. } else { span(scalar) };
+            let as_read = |x: f64| if x < 0. { x + wrapped } else { x };
+            Vec::from_iter(values.into_iter().map(|value| as_read(value.float())))
         };
 
         let (fill, mut missing) = (values("_FillValue"), values("missing_value"));
@@ -67,9 +86,8 @@ impl Masking {
                 .map(|(name, default)| values(name).first().copied().unwrap_or(default)),
         };
         let is_marked = fill.len() + missing.len() > 0 || valid.iter().any(|x| x.is_finite());
-        // Any value of a byte is too likely to be data, unless the variable was filled with it.
-        let is_filled = dataset.fill_value().is_some_and(|fill| fill.value.is_some());
-        if fill.is_empty() && (scalar.size() > 1 || is_filled) {
+        // Any value of a byte is too likely to be data.
+        if fill.is_empty() && scalar.size() > 1 {
             missing.push(default_fill(stored.scalar));
         }
         missing.extend(fill);
@@ -85,7 +103,7 @@ impl Masking {
             _ => Ok(None),
         };
         let (scale, offset) = (step("scale_factor")?, step("add_offset")?);
-        Ok(Self { scalar, missing, valid, is_marked, scale, offset })
+        Ok(Self { scalar, missing, valid, is_marked, misfits, scale, offset })
     }
 
     fn dtype(&self) -> DType {
@@ -102,10 +120,10 @@ impl Masking {
         if self.dtype().is_int() {
             return stored.into_array();
         }
-        Array::new(stored.shape.clone(), self.dtype(), move |rows, values| {
-            stored.bytes(rows)?.chunks_exact(self.scalar.size()).try_for_each(|bytes| {
-                let x = self.scalar.decode(bytes, stored.order).float();
-                values.push(Number::Float(self.unpack(x)))
+        let order = stored.order;
+        stored.decoded(self.dtype(), move |bytes, values| {
+            bytes.chunks_exact(self.scalar.size()).try_for_each(|bytes| {
+                values.push(Number::Float(self.unpack(self.scalar.decode(bytes, order).float())))
             })
         })
     }

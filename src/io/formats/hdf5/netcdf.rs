@@ -8,7 +8,7 @@ use hdf5_reader::Dataset;
 use super::dataset::{Stored, explain};
 use super::masking::{Masking, numbers};
 use crate::io::formats::Contents;
-use crate::io::formats::messages::listed;
+use crate::io::formats::messages::{left_out, listed};
 
 /// Marks a variable that has the name of a dimension, and is not its coordinate.
 const NOT_A_COORDINATE: &str = "_nc4_non_coord_";
@@ -22,7 +22,7 @@ pub fn contents(mut datasets: Vec<(String, Result<Dataset>)>) -> Result<Contents
             lengths.entry(id).and_modify(|most| *most = length.max(*most)).or_insert(length);
         }
     }
-    let (mut arrays, mut unmasked) = (Vec::new(), Vec::new());
+    let (mut arrays, mut unmasked, mut misfits) = (Vec::new(), Vec::new(), Vec::new());
     for (name, found) in datasets {
         let name = name.replace(NOT_A_COORDINATE, "");
         let array = found.and_then(|mut dataset| {
@@ -35,6 +35,7 @@ pub fn contents(mut datasets: Vec<(String, Result<Dataset>)>) -> Result<Contents
             let stored = Stored::new(&name, dataset)?;
             let masking = Masking::of(&stored)?;
             unmasked.extend(masking.is_lost().then(|| name.clone()));
+            misfits.extend(masking.misfits.iter().map(|key| format!("{name}:{key}")));
             Ok(masking.apply(stored))
         });
         arrays.push((name, array));
@@ -42,6 +43,7 @@ pub fn contents(mut datasets: Vec<(String, Result<Dataset>)>) -> Result<Contents
     let mut contents = Contents::of_tensors(arrays)?;
     let note = "integers have no NaN, so missing values are as stored in";
     contents.notes.extend(listed(&unmasked).map(|names| format!("{note} {names}")));
+    contents.notes.extend(left_out("attributes that do not fit their variable's type", &misfits));
     Ok(contents)
 }
 

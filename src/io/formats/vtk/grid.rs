@@ -6,9 +6,10 @@ use std::str::FromStr;
 
 use candle_core::DType;
 
-use crate::io::formats::array::{Array, element_count};
+use crate::io::formats::array::Array;
 use crate::io::formats::data_array::DataArray;
 use crate::io::formats::scalar::Number;
+use crate::io::formats::values::element_count;
 use crate::io::formats::{CellKind, CellRun, fault, quoted};
 use crate::local::memory::check_allocation;
 

@@ -6,10 +6,11 @@ use candle_core::DType;
 
 use super::cells::{Cuts, Kinds, UNREAD, cell_run, ghost_note, tuples};
 use super::grid::{Extent, Frame, numbers};
-use crate::io::formats::array::{Array, element_count};
+use crate::io::formats::array::Array;
 use crate::io::formats::data_array::{DataArray, Encoding, skip_words};
 use crate::io::formats::input::{Input, Lines, Source, read_bytes};
 use crate::io::formats::scalar::{Order, Scalar};
+use crate::io::formats::values::element_count;
 use crate::io::formats::{CellKind, CellRun, Contents, fault, left_out, quoted};
 
 const MESHES: [&str; 2] = ["UNSTRUCTURED_GRID", "POLYDATA"];

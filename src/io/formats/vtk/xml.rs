@@ -10,8 +10,9 @@ use super::faces::Faces;
 use super::grid::{Extent, Frame, numbers};
 use super::pieces::{Piece, join};
 use crate::disk::refresh;
-use crate::io::formats::array::{Array, element_count};
+use crate::io::formats::array::Array;
 use crate::io::formats::input::Source;
+use crate::io::formats::values::element_count;
 use crate::io::formats::{CellKind, CellRun, Contents, fault, quoted};
 
 const MESHES: [&str; 2] = ["UnstructuredGrid", "PolyData"];
@@ -165,18 +166,17 @@ impl Tags<'_> {
                 Some(tag) => self.document.stored(tag, count),
                 None => refuse!("{section} has no array {name:?}"),
             };
-            let faces = if find("polyhedron_offsets").is_some() {
-                Some(Faces::Numbered {
+            let faces = || {
+                if find("polyhedron_offsets").is_none() {
+                    let (faces, ends) = (stored("faces", None)?, stored("faceoffsets", None)?);
+                    return Ok(Faces::Inline { faces, ends });
+                }
+                Ok(Faces::Numbered {
                     numbers: stored("polyhedron_to_faces", None)?,
                     ends: stored("polyhedron_offsets", None)?,
                     points: stored("face_connectivity", None)?,
                     face_ends: stored("face_offsets", None)?,
                 })
-            } else if find("faces").is_some() {
-                let (faces, ends) = (stored("faces", None)?, stored("faceoffsets", None)?);
-                Some(Faces::Inline { faces, ends })
-            } else {
-                None
             };
             let kinds = match kind {
                 Some(kind) => Kinds::BySize(kind),
@@ -184,19 +184,22 @@ impl Tags<'_> {
             };
             let cuts = Cuts::Ends { stored: stored("offsets", Some(count))?, skipped: 0 };
             let run = cell_run(count, stored("connectivity", None)?, cuts, kinds)?;
-            runs.push((at, with_faces(run, faces)));
+            runs.push((at, with_faces(run, faces())));
         }
         Ok(runs)
     }
 }
 
-/// Gives each polyhedron as its faces, as legacy files do, and not as its points.
-fn with_faces(run: CellRun, faces: Option<Faces>) -> CellRun {
+/// Gives each polyhedron as its faces, as legacy files do, and not as its points. A fault in
+/// `faces` counts only if there is a polyhedron.
+fn with_faces(run: CellRun, faces: Result<Faces>) -> CellRun {
     CellRun::new(run.count, move |rows, sink| {
         // They are read from the first polyhedron on, and so not at all by a rank that has none.
         let (mut rest, mut lists) = (rows.clone(), None::<std::vec::IntoIter<Vec<i64>>>);
         (run.read)(rows, &mut |kind, cell| {
-            if let (Some(faces), None, CellKind::POLYHEDRON) = (&faces, &lists, kind) {
+            if kind == CellKind::POLYHEDRON && lists.is_none() {
+                let missing = |error| fault(format!("the polyhedra's faces are missing: {error}"));
+                let faces = faces.as_ref().map_err(missing)?;
                 lists = Some(faces.read(rest.clone())?.into_iter());
             }
             rest.start += 1;
