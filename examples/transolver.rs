@@ -121,7 +121,8 @@ fn dataset<'a>(arguments: &'a Arguments, mesh: &Mesh) -> Result<Dataset<'a, Samp
         Dataset::from_folder(folder, extensions, mesh, |file| Sample::read(file, field))
     };
     // Beside a `.pvtu`, a `.vtu` is one of its pieces.
-    of(&["pvtu"]).or_else(|_| of(&["vtu", "vtp", "vtk", "vts", "vtr", "vti", "ply"]))
+    of(&["pvtu", "pvtp", "pvts", "pvtr", "pvti"])
+        .or_else(|_| of(&["vtu", "vtp", "vtk", "vts", "vtr", "vti", "ply"]))
 }
 
 fn train(world: &World, arguments: &Arguments) -> Result<()> {
@@ -139,6 +140,12 @@ fn train(world: &World, arguments: &Arguments) -> Result<()> {
         mesh.replica_count(),
         mesh.size()
     ));
+    if let Some((first, last)) = all.path(0).zip(all.path(all.len() - 1)) {
+        say(format!("from {} to {}", first.display(), last.display()));
+        for note in DataFile::open(first, &mesh)?.notes() {
+            say(format!("note: {note}"));
+        }
+    }
     let [inputs, outputs] = training.statistics(|sample| Ok([sample.positions, sample.field]))?;
 
     let mut weights = Weights::seeded(0, &mesh);
@@ -157,7 +164,7 @@ fn train(world: &World, arguments: &Arguments) -> Result<()> {
         no_grad(|| held_out.mean(error)).inspect(|_| weights.set_training(true))
     };
     let (params, schedule) =
-        (weights.params(), Schedule::constant(3e-3).warm_up(10).cosine(2000, 1e-4));
+        (weights.params(), Schedule::constant(1e-3).warm_up(10).cosine(120, 1e-4));
     let mut optimizer = AdamW::new(params.clone(), 0.).shard_state();
     let mut loader = Loader::new(training, arguments.batch)?.precision(arguments.precision);
 

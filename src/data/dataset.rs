@@ -11,6 +11,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::failure::Failure;
+use crate::dispatch::{Precision, autocast};
 use crate::error::{Error, Result, ensure};
 use crate::fingerprint::fingerprint;
 use crate::world::Mesh;
@@ -174,6 +175,7 @@ impl<'a, S> Dataset<'a, S> {
     }
 
     pub(super) fn finish(&self, index: usize, loading: Loading<'a, S>) -> Result<S> {
+        let loading = || autocast(Precision::F32, loading);
         self.mesh.world().with_seed(fingerprint((OP, self.ids[index])), loading)
     }
 

@@ -26,7 +26,9 @@ pub struct Loader<'a, S> {
     dataset: Dataset<'a, S>,
     batch: usize,
     order: Order,
-    precision: Precision,
+    precision: Option<Precision>,
+    /// Whether the last batch ran in f16.
+    is_scaled: bool,
     scaler: LossScaler,
     /// The sample that this replica takes next, by its index.
     ahead: Option<(usize, Loading<'a, S>)>,
@@ -55,9 +57,9 @@ impl<'a, S> Loader<'a, S> {
     pub fn new(dataset: Dataset<'a, S>, batch: usize) -> Result<Self> {
         ensure!(batch > 0, "loader", "a batch needs at least one sample");
         ensure!(!dataset.is_empty(), "loader", "the dataset has no samples");
-        let (order, (precision, scaler, ahead, has_compared)) =
+        let (order, (precision, is_scaled, scaler, ahead, has_compared)) =
             (Order::new(dataset.len(), 0, [0; 3]), Default::default());
-        Ok(Self { dataset, batch, order, precision, scaler, ahead, has_compared })
+        Ok(Self { dataset, batch, order, precision, is_scaled, scaler, ahead, has_compared })
     }
 
     /// Starts anew from a seed, for the order and for the random numbers of the losses.
@@ -66,10 +68,11 @@ impl<'a, S> Loader<'a, S> {
         Self { order: Order::new(self.dataset.len(), seed, [0; 3]), ..self }
     }
 
-    /// Runs the losses under [`autocast`], and in f16 scales them.
+    /// Runs the losses under [`autocast`], and in f16 scales them. Otherwise they run in
+    /// the precision of the caller of [`backward`](Self::backward).
     #[must_use]
     pub fn precision(self, precision: Precision) -> Self {
-        Self { precision, ..self }
+        Self { precision: Some(precision), is_scaled: precision == Precision::F16, ..self }
     }
 
     /// Takes the next batch, and gives the mean of `loss` over its samples, with its gradients in
@@ -94,14 +97,16 @@ impl<'a, S> Loader<'a, S> {
             check_alike(&mesh, params)?;
         }
         self.has_compared = true;
-        let (indices, is_scaled) = (self.order.take(self.batch), self.precision == Precision::F16);
+        let precision = self.precision.unwrap_or_else(Precision::current);
+        let (indices, is_scaled) = (self.order.take(self.batch), precision == Precision::F16);
+        self.is_scaled = is_scaled;
         let weight = if is_scaled { self.scaler.scale() } else { 1. } / indices.len() as f64;
         for (place, &index) in
             indices.iter().enumerate().skip(mesh.replica_index()).step_by(mesh.replica_count())
         {
             let next = indices.get(place + mesh.replica_count()).copied();
             let added = self.load(index, next).and_then(|sample| {
-                let loss = || autocast(self.precision, || loss(sample));
+                let loss = || autocast(precision, || loss(sample));
                 let add = || sums.add(place, weight, next.is_none(), loss);
                 mesh.world().with_seed(fingerprint((OP, seed, step, place)), add)
             });
@@ -110,10 +115,13 @@ impl<'a, S> Loader<'a, S> {
                 break;
             }
         }
-        let (total, gradients) =
+        let (total, gradients, blends) =
             sums.finish().inspect_err(|error| mesh.world().fail_unless_shared(error))?;
         let gradients = if is_scaled { self.scaler.unscale(gradients)? } else { Some(gradients) };
         let (loss, is_skipped) = (total / indices.len() as f64, gradients.is_none());
+        if !is_skipped {
+            blends.into_iter().try_for_each(|(statistic, blend)| statistic.apply(blend))?;
+        }
         Ok(Batch { loss, gradients: gradients.unwrap_or_default(), is_skipped, indices, epoch })
     }
 
@@ -151,7 +159,7 @@ impl<S> Stored for Loader<'_, S> {
         let Order { seed, step, epoch, taken, .. } = self.order;
         let numbers = [self.dataset.len() as u64, seed, step as u64, epoch as u64, taken as u64];
         contents.numbers.extend(NAMES.map(String::from).into_iter().zip(numbers));
-        if self.precision == Precision::F16 {
+        if self.is_scaled {
             self.scaler.list_state(contents);
         }
     }

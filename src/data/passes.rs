@@ -88,28 +88,30 @@ impl<S> Dataset<'_, S> {
         mut f: impl FnMut(S) -> Result<T>,
     ) -> Result<Vec<T>> {
         ensure!(!self.is_empty(), OP, "there are no samples");
-        let (mesh, mut found, mut failure) = (&self.mesh, Vec::new(), None);
+        let (mesh, mut found) = (&self.mesh, Vec::new());
         let mut indices = (mesh.replica_index()..self.len()).step_by(mesh.replica_count());
         let mut begin = || indices.next().map(|index| (index, self.begin(index)));
         let mut ahead = begin();
-        while let Some((index, loading)) = ahead.take() {
-            let result = self.finish(index, loading).and_then(|sample| {
-                ahead = begin();
-                mesh.world().with_seed(fingerprint(("pass", index)), || f(sample))
-            });
-            match result {
-                Ok(result) => found.push((index, result)),
-                Err(error) => (failure, ahead) = (Some(self.failure(error, index, index)?), None),
+        // Replicas meet after each sample, so that none waits for another's whole pass.
+        for first in (0..self.len()).step_by(mesh.replica_count()) {
+            let mut report = None;
+            if let Some((index, loading)) = ahead.take() {
+                let result = self.finish(index, loading).and_then(|sample| {
+                    ahead = begin();
+                    mesh.world().with_seed(fingerprint(("pass", index)), || f(sample))
+                });
+                report = Some(match result {
+                    Ok(result) => Ok((index, result)),
+                    Err(error) => Err(self.failure(error, index, index)?),
+                });
             }
+            let is_first = mesh.comm()?.rank() == 0;
+            let _scope = Scope::enter(OP, fingerprint((first, self.len())));
+            let report = report.filter(|_| is_first);
+            let reports = mesh.comm_of_replicas()?.all_gather_object(OP, &report)?;
+            Failure::first(reports.iter().flatten().filter_map(|x| x.as_ref().err().cloned()))?;
+            found.extend(reports.into_iter().flatten().flatten());
         }
-        if mesh.comm()?.rank() > 0 {
-            found.clear();
-        }
-        let _scope = Scope::enter(OP, fingerprint(self.len()));
-        let reports = mesh.comm_of_replicas()?.all_gather_object(OP, &(found, failure))?;
-        let (found, failures): (Vec<_>, Vec<_>) = reports.into_iter().unzip();
-        Failure::first(failures.into_iter().flatten())?;
-        let mut found = Vec::from_iter(found.into_iter().flatten());
         found.sort_by_key(|result| result.0);
         Ok(found.into_iter().map(|result| result.1).collect())
     }

@@ -124,9 +124,10 @@ impl Step {
         self.sum.backward(&loss, weight, is_last)
     }
 
-    /// The sum of the losses, and that of the gradients. Communicates over all replicas.
+    /// The sum of the losses, that of the gradients, and a step for each running statistic.
+    /// Communicates over all replicas.
     #[track_caller]
-    pub fn finish(self) -> Result<(f64, Gradients)> {
+    pub fn finish(self) -> Result<(f64, Gradients, Vec<(Param, Blend)>)> {
         let Self { mesh, params, label, sum, losses, blends, failure } = self;
         let places = |ids: &BTreeSet<u64>| {
             Vec::from_iter((0..params.len()).filter(|&at| ids.contains(&params[at].id())))
@@ -160,18 +161,18 @@ impl Step {
         Failure::first(failures)?;
         all.losses.sort_by_key(|loss| loss.0);
         all.blends.sort_by_key(|blend| blend.0);
-        blend_in_order(&params, &all.blends, blends, !label)?;
-        Ok((all.losses.iter().map(|loss| loss.1).sum(), gradients))
+        let blends = blend_in_order(&params, &all.blends, blends, !label)?;
+        Ok((all.losses.iter().map(|loss| loss.1).sum(), gradients, blends))
     }
 }
 
-/// Applies all replicas' blends as if in turn: what each adds is kept by all that come after it.
+/// Joins all replicas' blends as if they came in turn: what each adds is kept by all that come after it.
 fn blend_in_order(
     params: &[Param],
     all: &[(usize, usize, f64)],
     mut mine: Vec<(usize, usize, Blend)>,
     label: u64,
-) -> Result<()> {
+) -> Result<Vec<(Param, Blend)>> {
     let wide = |at: usize| {
         let x = params[at].tensor();
         Ok(total(
@@ -192,7 +193,6 @@ fn blend_in_order(
         *later *= factor;
     }
     let sums = sum.finish()?;
-    blended.into_iter().try_for_each(|at| {
-        params[at].blend(Blend { kept: kept[&at], added: sums[&params[at].id()].clone() })
-    })
+    let joined = |at: usize| Blend { kept: kept[&at], added: sums[&params[at].id()].clone() };
+    Ok(blended.into_iter().map(|at| (params[at].clone(), joined(at))).collect())
 }

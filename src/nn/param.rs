@@ -120,10 +120,24 @@ impl Param {
 
     /// Takes a step of a running average, or notes it if those are deferred.
     pub(crate) fn blend(&self, blend: Blend) -> Result<()> {
+        if self.is_frozen() {
+            return Ok(());
+        }
         if let Some(deferred) = &mut *self.0.deferred.lock() {
             deferred.push(blend);
             return Ok(());
         }
+        ensure!(
+            self.tensor().mesh().replica_count() == 1,
+            "param",
+            "each replica would update \"{}\" from its own samples; list it for `Loader::backward`, freeze it, or call `set_training(false)`",
+            self.name()
+        );
+        self.apply(blend)
+    }
+
+    /// Takes a step that all replicas have agreed on.
+    pub(crate) fn apply(&self, blend: Blend) -> Result<()> {
         let old = self.tensor().with_edge(None);
         let new = (old.to_dtype(accumulator(old.dtype()))? * blend.kept)?.add(&blend.added)?;
         self.set(&new.to_dtype(old.dtype())?)

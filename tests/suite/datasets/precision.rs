@@ -157,3 +157,24 @@ fn the_scale_grows_again_and_a_loss_that_is_never_finite_is_an_error() {
         Ok(())
     });
 }
+
+#[test]
+fn a_loader_takes_its_callers_precision_and_a_skipped_step_changes_no_statistic() {
+    on_ranks(&[2], |world| {
+        let mesh = world.replicas(2)?;
+        let weights = Weights::seeded(0, &mesh);
+        let layer = nn::Linear::new(4, 4, &weights.pp("layer"))?;
+        let norm = nn::BatchNorm::new(4, 1e-5, &weights.pp("norm"))?;
+        let (params, mut loader) = (weights.params(), Loader::new(clouds(2, &mesh), 2)?);
+        let values = || Vec::from_iter(params.iter().flat_map(|param| all(&param.tensor())));
+        let before = values();
+        let overflow = |(_, x): (usize, ShardTensor)| {
+            (x.to_dtype(F32)? * 1e6)?.apply(&layer)?.apply(&norm)?.sqr()?.mean_all()
+        };
+        assert!(autocast(Precision::F16, || loader.backward(&params, overflow))?.is_skipped);
+        assert_eq!(values(), before);
+        assert!(!loader.backward(&params, overflow)?.is_skipped);
+        assert_ne!(values(), before);
+        Ok(())
+    });
+}

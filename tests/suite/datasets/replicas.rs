@@ -211,3 +211,18 @@ fn replicas_cannot_drift_apart_in_silence() {
         Ok(())
     });
 }
+
+#[test]
+fn a_running_statistic_changes_in_all_replicas_or_in_none() {
+    let step = |mesh: &Mesh, freezes: bool| {
+        let (model, mut loader) = (Model::new(mesh, 0.)?, Loader::new(clouds(4, mesh), 4)?);
+        let before = model.values();
+        model.weights.params_under("norm")?.iter().for_each(|param| param.set_frozen(freezes));
+        loader.backward(&model.weights.params_under("1")?, |sample| model.loss(sample, 0.))?;
+        assert_eq!(model.values(), before);
+        Ok(())
+    };
+    on_ranks(&[2], |world| step(&world.replicas(2)?, true));
+    let unlisted = launcher(2).run(|world| step(&world.replicas(2)?, false));
+    assert_fails(unlisted, &["norm.running_", "Loader::backward"]);
+}
