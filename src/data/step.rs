@@ -18,6 +18,8 @@ use crate::world::Mesh;
 
 pub(super) const OP: &str = "Loader::backward";
 
+type Blends = Vec<(Param, Blend)>;
+
 /// One replica's side of a batch. Parameters are named by their place in the list, and samples by
 /// theirs in the batch.
 pub(super) struct Step {
@@ -127,7 +129,7 @@ impl Step {
     /// The sum of the losses, that of the gradients, and a step for each running statistic.
     /// Communicates over all replicas.
     #[track_caller]
-    pub fn finish(self) -> Result<(f64, Gradients, Vec<(Param, Blend)>)> {
+    pub fn finish(self) -> Result<(f64, Gradients, Blends)> {
         let Self { mesh, params, label, sum, losses, blends, failure } = self;
         let places = |ids: &BTreeSet<u64>| {
             Vec::from_iter((0..params.len()).filter(|&at| ids.contains(&params[at].id())))
@@ -172,7 +174,7 @@ fn blend_in_order(
     all: &[(usize, usize, f64)],
     mut mine: Vec<(usize, usize, Blend)>,
     label: u64,
-) -> Result<Vec<(Param, Blend)>> {
+) -> Result<Blends> {
     let wide = |at: usize| {
         let x = params[at].tensor();
         Ok(total(

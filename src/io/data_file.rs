@@ -55,7 +55,6 @@ impl DataFile {
     }
 
     /// What has been asked of this file so far.
-
     pub(crate) fn requests(&self) -> Requests {
         self.requests.lock().clone()
     }
