@@ -16,7 +16,7 @@ HOST := $(patsubst %.cpp,$(OUT)/%.o,$(wildcard *.cpp))
 $(OUT)/libcuda.so.1: $(CANDLES) $(OURS) $(EXACT) $(HOST)
 	printf 'libcublasLt.so.13 { cublasLt*; }; libcublas.so.13 { cublas[A-KM-Z]*; }; libcurand.so.10 { curand*; };' >$(OUT)/versions
 	$(CXX) -shared -fsanitize=address,undefined -Wl,-Bsymbolic,-z,muldefs,--version-script=$(OUT)/versions $^ -o $@
-	for name in libcublas.so.13 libcublasLt.so.13 libcurand.so.10 libcufft.so.12 libnccl.so.2 libnvrtc.so.13; do ln -sf libcuda.so.1 $(OUT)/$$name; done
+	for name in libcublas.so.13 libcublasLt.so.13 libcurand.so.10 libcudnn.so.9 libcufft.so.12 libnccl.so.2 libnvrtc.so.13; do ln -sf libcuda.so.1 $(OUT)/$$name; done
 	ln -sf $(TOOLKIT)/../lib/libnvrtc-builtins.so.* $(OUT)
 
 # Compiles a .cu file as it is, followed by a line that registers each of its kernels.
@@ -26,18 +26,18 @@ define compile_kernels
 	  $(CXX) $(CXXFLAGS) $(1) -include language.h -x c++ -c - -o $@
 endef
 
-$(OUT)/ours-%.o: $(KERNELS)/%.cu $(wildcard $(KERNELS)/*.cuh) language.h block.h
+$(OUT)/ours-%.o: $(KERNELS)/%.cu $(wildcard $(KERNELS)/*.cuh $(KERNELS)/exact/*.cuh) language.h block.h mma.h
 	$(call compile_kernels,$(CHECKED),false)
 
-$(OUT)/exact-%.o: $(KERNELS)/exact/%.cu $(wildcard $(KERNELS)/*.cuh $(KERNELS)/exact/*.cuh) language.h block.h
+$(OUT)/exact-%.o: $(KERNELS)/exact/%.cu $(wildcard $(KERNELS)/*.cuh $(KERNELS)/exact/*.cuh) language.h block.h mma.h
 	$(call compile_kernels,$(CHECKED),false)
 
-$(OUT)/candle-%.o: $(CANDLE)/%.cu language.h block.h
+$(OUT)/candle-%.o: $(CANDLE)/%.cu language.h block.h mma.h
 	$(call compile_kernels,-w,true)
 
 # Users' kernels are compiled while their program runs, when thread-local storage is no longer static.
 $(OUT)/nvrtc.o: CHECKED := $(CHECKED) -DREAL_NVRTC='"$(TOOLKIT)/../lib/libnvrtc.so.13"' -DCOMPILE='"$(CXX) -shared -I$(CURDIR) \
 	$(filter-out -ftls-model=% -I.,$(CXXFLAGS)) $(filter-out -W%,$(CHECKED)) -w -include language.h"'
 $(OUT)/block.o: CHECKED := -O2 -Wall -Werror
-$(OUT)/%.o: %.cpp block.h counts.h stream.h
+$(OUT)/%.o: %.cpp block.h counts.h stream.h tf32.h
 	$(CXX) $(CXXFLAGS) $(CHECKED) -c $< -o $@

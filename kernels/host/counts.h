@@ -8,7 +8,7 @@
 namespace emulator {
 
 struct Counts {
-    // Kernels, memsets, copies within a GPU, and calls into cuBLAS, cuFFT, cuRAND and NCCL.
+    // Kernels, memsets, copies within a GPU, and calls into cuBLAS, cuDNN, cuFFT, cuRAND and NCCL.
     uint64_t launches;
     // Those that were of candle's kernels.
     uint64_t candle_launches;
@@ -22,6 +22,8 @@ struct Counts {
     uint64_t transfers, reductions;
     // The launches between the start of a transfer and the wait of another stream for it.
     uint64_t overlapped;
+    // Those that cuDNN and cuFFT have made.
+    uint64_t plans;
 };
 
 inline thread_local Counts counts;

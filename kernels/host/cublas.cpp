@@ -9,6 +9,7 @@
 
 #include "counts.h"
 #include "stream.h"
+#include "tf32.h"
 
 struct cublasContext {
     CUstream_st* stream;
@@ -42,6 +43,7 @@ struct Product {
     const void *alpha, *beta;
     Matrix a, b, c;
     const void* bias;
+    bool is_tf32;
 };
 
 // Unchecked, and so many times as fast. It sees only copies.
@@ -58,7 +60,10 @@ template <class T, class Sum, class Out = T> cublasStatus_t multiply(CUstream_st
     emulator::count_launch();
     stream->push([p, alpha = *(const Sum*)p.alpha, beta = *(const Sum*)p.beta] {
         for (int batch = 0; batch < p.batches; ++batch) {
-            const auto a = p.a.read<T, Sum>(batch, p.m, p.k), b = p.b.read<T, Sum>(batch, p.k, p.n);
+            auto a = p.a.read<T, Sum>(batch, p.m, p.k), b = p.b.read<T, Sum>(batch, p.k, p.n);
+            for (auto* operand : {&a, &b}) {
+                if (p.is_tf32) std::transform(operand->begin(), operand->end(), operand->begin(), emulator::to_tf32);
+            }
             std::vector<Sum> sums;
             for (int column = 0; column < p.n; ++column) {
                 sums.assign(p.m, 0);
@@ -76,8 +81,9 @@ template <class T, class Sum, class Out = T> cublasStatus_t multiply(CUstream_st
 
 cublasStatus_t multiply(CUstream_st* stream, cudaDataType type, cublasComputeType_t compute, Product product) {
     const bool single = compute == CUBLAS_COMPUTE_32F;
+    product.is_tf32 = compute == CUBLAS_COMPUTE_32F_FAST_TF32;
     if (type == CUDA_R_64F && compute == CUBLAS_COMPUTE_64F) return multiply<double, double>(stream, product);
-    if (type == CUDA_R_32F && (single || compute == CUBLAS_COMPUTE_32F_FAST_TF32)) return multiply<float, float>(stream, product);
+    if (type == CUDA_R_32F && (single || product.is_tf32)) return multiply<float, float>(stream, product);
     if (type == CUDA_R_16F && single) return multiply<__half, float>(stream, product);
     if (type == CUDA_R_16BF && single) return multiply<__nv_bfloat16, float>(stream, product);
     return CUBLAS_STATUS_NOT_SUPPORTED;

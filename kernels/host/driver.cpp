@@ -232,12 +232,18 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule, const char* name) {
     return CUDA_ERROR_NOT_FOUND;
 }
 
+CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int bytes) {
+    if (attribute != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES || size_t(bytes) > MOST_SHARED) return CUDA_ERROR_INVALID_VALUE;
+    *((const Kernel*)function)->most_shared = bytes;
+    return CUDA_SUCCESS;
+}
+
 CUresult cuLaunchKernel(CUfunction function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
                         unsigned bz, unsigned shared, CUstream stream, void** list, void** extra) {
     const size_t threads = size_t(bx) * by * bz;
     const bool grid_fits = gx - 1 < 0x7fffffff && gy - 1 < 0xffff && gz - 1 < 0xffff;
-    if (!grid_fits || threads - 1 >= 1024 || bz > 64 || shared > MOST_SHARED) return CUDA_ERROR_INVALID_VALUE;
     const Kernel& kernel = *(const Kernel*)function;
+    if (!grid_fits || threads - 1 >= 1024 || bz > 64 || shared > *kernel.most_shared) return CUDA_ERROR_INVALID_VALUE;
     count_launch();
     counts.candle_launches += kernel.is_candles;
     return enqueue(stream, [=, &kernel, values = parameters_of(kernel, list, extra)]() mutable {

@@ -15,6 +15,7 @@
 #include <utility>
 
 #include "block.h"
+#include "mma.h"
 
 #undef __global__
 #undef __shared__

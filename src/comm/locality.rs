@@ -34,7 +34,7 @@ impl Locality {
         }
         let mine = &all[world.rank()];
         let slot = all[..world.rank()].iter().filter(|other| other.host == mine.host).count();
-        let device = device.open(slot)?;
+        let device = device.open(slot, world.endpoint.settings.choices)?;
         world.endpoint.device.get_or_init(|| device);
         #[cfg(feature = "cuda")]
         if world.device().is_cuda() {

@@ -2,12 +2,14 @@
 
 use std::time::Duration;
 
+use crate::local::cuda::Choices;
 use crate::local::device::DeviceKind;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Settings {
     pub timeout: Duration,
     pub device: DeviceKind,
+    pub choices: Choices,
     /// Whether NCCL is forbidden, or wanted even by a lone rank.
     #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
     pub nccl: Option<bool>,

@@ -5,6 +5,7 @@ use std::fmt::Display;
 
 use candle_core::{DType, Device, Tensor};
 
+use super::cuda::{Choices, Gpu};
 use super::host::with_bytes;
 use super::kernel::Movable;
 use crate::error::{Error, Result};
@@ -52,7 +53,7 @@ pub(crate) fn compare(kernel: &str, device: &Device) -> Result<()> {
     for check in inventory::iter::<Check>().filter(|check| check.kernel == kernel) {
         let [expected, found] = [&Device::Cpu, device].map(|device| {
             let mut trial = Trial { device: device.clone(), draws: 0, results: Vec::new() };
-            (check.cases)(&mut trial).map(|()| trial.results)
+            trial.under(|own| Choices { tf32: false, ..own }, check.cases).map(|()| trial.results)
         });
         let (expected, found) = (expected?, found?);
         if expected.len() != found.len() {
@@ -77,6 +78,21 @@ pub(crate) struct Trial {
 impl Trial {
     pub fn device(&self) -> &Device {
         &self.device
+    }
+
+    /// Runs some cases with other choices for the GPU.
+    pub fn under(
+        &mut self,
+        change: impl FnOnce(Choices) -> Choices,
+        cases: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        let device = self.device.clone();
+        let Some(gpu) = Gpu::of(&device) else { return cases(self) };
+        let own = gpu.choices();
+        gpu.choose(change(own));
+        let result = cases(self);
+        gpu.choose(own);
+        result
     }
 
     /// Floats from -2 to 2, or integers of up to 100.
@@ -130,14 +146,12 @@ impl Trial {
 
     /// Keeps a result that may differ by the rounding of its dtype.
     pub fn close(&mut self, case: impl Display, result: &Tensor) -> Result<()> {
-        let tolerance = match result.dtype() {
-            DType::F64 => 1e-12,
-            DType::F32 => 2e-5,
-            DType::F16 => 1. / 1024.,
-            DType::BF16 => 1. / 128.,
-            _ => 0.,
-        };
-        self.keep(case, result, tolerance)
+        self.keep(case, result, rounding(result.dtype()))
+    }
+
+    /// Keeps a result whose terms may each have been rounded to `dtype`, as for tensor cores.
+    pub fn close_in(&mut self, dtype: DType, case: impl Display, result: &Tensor) -> Result<()> {
+        self.keep(case, result, 2. * rounding(dtype))
     }
 
     fn keep(&mut self, case: impl Display, result: &Tensor, tolerance: f64) -> Result<()> {
@@ -146,6 +160,16 @@ impl Trial {
         values.move_to(&Device::Cpu)?;
         self.results.push(Outcome { case, tolerance, values: values.contiguous()? });
         Ok(())
+    }
+}
+
+fn rounding(dtype: DType) -> f64 {
+    match dtype {
+        DType::F64 => 1e-12,
+        DType::F32 => 2e-5,
+        DType::F16 => 1. / 1024.,
+        DType::BF16 => 1. / 128.,
+        _ => 0.,
     }
 }
 

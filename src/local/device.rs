@@ -6,7 +6,7 @@ use std::str::FromStr;
 use candle_core::{DType, Device, Shape, Tensor};
 use serde::{Deserialize, Serialize};
 
-use super::cuda::Gpu;
+use super::cuda::{Choices, Gpu};
 use super::host::Buffer;
 use super::memory::host_memory;
 use crate::error::{Error, Result};
@@ -24,10 +24,11 @@ pub enum DeviceKind {
 
 impl DeviceKind {
     /// The device of the rank that is number `slot` on its machine.
-    pub(crate) fn open(self, slot: usize) -> Result<Device> {
+    pub(crate) fn open(self, slot: usize, choices: Choices) -> Result<Device> {
         match self {
             Self::Cpu => Ok(Device::Cpu),
-            Self::Cuda => super::cuda::open(slot),
+            Self::Cuda => super::cuda::open(slot)
+                .inspect(|device| Gpu::of(device).iter().for_each(|gpu| gpu.choose(choices))),
         }
     }
 }

@@ -14,8 +14,12 @@ use crate::error::Result;
 
 /// Multiplies each element by 0 with probability `p`, and else by what keeps the mean.
 pub(crate) fn dropout(x: &Tensor, positions: Positions, stream: Stream, p: f64) -> Result<Tensor> {
-    let (threshold, scale) = ((p * (1u64 << 53) as f64).ceil() as u64, 1. / (1. - p));
+    let (threshold, scale) = threshold_and_scale(p);
     Dropout { x: contiguous(x)?, positions, stream, threshold, scale }.run(x.device())
+}
+
+pub(super) fn threshold_and_scale(p: f64) -> (u64, f64) {
+    ((p * (1u64 << 53) as f64).ceil() as u64, 1. / (1. - p))
 }
 
 struct Dropout {

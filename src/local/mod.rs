@@ -38,18 +38,8 @@ pub(crate) mod search;
 pub(crate) mod segments;
 pub(crate) mod softmax;
 pub(crate) mod sort;
+pub(crate) mod stored;
 pub(crate) mod strides;
 pub(crate) mod taps;
 pub(crate) mod unary;
 pub(crate) mod uninit;
-
-/// Asserts that two f64 tensors agree to rounding.
-#[cfg(test)]
-#[track_caller]
-fn assert_near(a: &candle_core::Tensor, b: &candle_core::Tensor) {
-    assert_eq!(a.dims(), b.dims());
-    let [a, b] = [a, b].map(|x| x.flatten_all().unwrap().to_vec1::<f64>().unwrap());
-    for (a, b) in a.into_iter().zip(b) {
-        assert!((a - b).abs() <= 1e-11 * b.abs().max(1.), "{a} is not {b}");
-    }
-}

@@ -1,182 +1,314 @@
-//! Sums and linear maps over the planes of `[batch, channels, ..]`, for norms. A *table* has a
-//! number for each plane. All tensors are f32, or all f64.
+//! Sums and linear maps over the planes of `[batch, channels, ..]`, for norms. A *table* has a number for
+//! each *entry*, which is a plane, or a channel through the whole batch. Tables are contiguous
+//! `[tables, batch or 1, channels]`, in the dtype in which the planes are summed.
 
-use candle_core::{DType, Device, Tensor};
+use std::ops::Range;
 
-use super::binary::Binary;
-use super::check::{Trial, check};
-use super::copy::reshape;
-use super::cuda::Gpu;
+use candle_core::{Device, Tensor};
+
+use super::check::{FLOATS, Trial, check};
+use super::copy::{contiguous, reshape};
+use super::cuda::{Gpu, Grid, Team, fields, typed};
 use super::device::zeros;
 use super::host::view;
 use super::kernel::{Kernel, movable};
-use super::memory::{GRAIN, filled};
+use super::memory::{GRAIN, filled, written};
 use super::number::accumulator;
-use super::real::{Real, vectorized, with_real};
-use super::reduce::reduce_to;
+use super::real::{Real, vectorized};
+use super::reduce::reduce;
 use super::rowwise::sum;
+use super::stored::{Stored, with_stored};
 use crate::error::Result;
 use crate::sharding::ReduceOp;
 
-/// Planes, less a table. Subtracting first keeps the digits of values that are far from zero.
+/// Values, and what is known of their statistics so far.
 #[derive(Clone)]
-pub(crate) struct Centered {
-    pub planes: Tensor,
-    pub center: Tensor,
+pub(crate) struct Planes {
+    values: Tensor,
+    /// `[outer, rows, channels, inner]`, where an entry has a row and a channel.
+    dims: [usize; 4],
+    /// A table of sums over `count` values. Their mean is the *center*.
+    pub sums: Option<Tensor>,
+    /// Tables of such sums of the deviations from the center, and of their squares.
+    pub moments: Option<Tensor>,
+    pub count: f64,
+    pub eps: f64,
 }
-movable!(Centered { planes, center });
 
-impl Centered {
-    fn composed(&self) -> Result<Tensor> {
-        Binary::Sub.apply(&self.planes, &over_planes(&self.center, &self.planes)?)
+movable!(Planes { values, sums, moments });
+fields!(Planes: |x| [&x.values, &x.dims[0], &x.entries(), &x.dims[3], &x.sums, &x.moments, &x.count, &x.eps]);
+
+/// Subtracting the center first keeps the digits of values that are far from zero.
+#[derive(Clone, Copy)]
+struct Statistics<T> {
+    center: T,
+    offset: T,
+    scale: T,
+}
+
+impl<T: Real> Statistics<T> {
+    #[inline(always)]
+    fn normal(self, x: T) -> T {
+        (x - self.center - self.offset) * self.scale
     }
 }
 
-fn over_planes(table: &Tensor, like: &Tensor) -> Result<Tensor> {
-    let dims: Vec<_> = (0..like.rank()).map(|dim| *table.dims().get(dim).unwrap_or(&1)).collect();
-    Ok(reshape(table, &dims)?.broadcast_as(like.shape())?)
-}
+impl Planes {
+    /// With no statistics yet. An entry is a plane, unless it runs `through_batch`.
+    pub fn new(x: &Tensor, through_batch: bool) -> Result<Self> {
+        let (batch, channels, inner) = (x.dims()[0], x.dims()[1], x.dims()[2..].iter().product());
+        let dims =
+            if through_batch { [batch, 1, channels, inner] } else { [1, batch, channels, inner] };
+        Ok(Self { values: contiguous(x)?, dims, sums: None, moments: None, count: 1., eps: 0. })
+    }
 
-fn numbers<T: Real>(table: &Tensor) -> Result<Vec<T>> {
-    Ok(table.flatten_all()?.to_vec1()?)
-}
+    /// The table of the values' sums.
+    pub fn total(&self) -> Result<Tensor> {
+        self.sum(None, 1)
+    }
 
-/// The table of each plane's sum. These planes may have 16 bits.
-pub(crate) fn total(x: &Tensor) -> Result<Tensor> {
-    let sums = reduce_to(
-        accumulator(x.dtype()),
-        x,
-        &(2..x.rank()).collect::<Vec<_>>(),
-        ReduceOp::Sum,
-        1.,
-    )?;
-    reshape(&sums, &x.dims()[..2])
-}
+    /// The tables of `Σ a` and `Σ a n`. `n` are the values, normalized as far as their statistics are known,
+    /// and `a` are the factors, or else `n`.
+    pub fn moments(&self, factors: Option<&Tensor>) -> Result<Tensor> {
+        self.sum(factors, 2)
+    }
 
-/// The tables of `Σ a` and `Σ a b`.
-pub(crate) fn moments(a: Centered, b: Centered) -> Result<[Tensor; 2]> {
-    let device = a.planes.device().clone();
-    match a.planes.elem_count() {
-        0 => Ok([total(&a.planes)?, total(&a.planes)?]),
-        _ => Moments(a, b).run(&device),
+    /// The normalized values times each channel's weight, plus its bias.
+    pub fn normalize(&self, weight: &Tensor, bias: &Tensor) -> Result<Tensor> {
+        self.map(None, weight, bias)
+    }
+
+    /// The gradient of the values, from `g` of the result, and sums of `g weight` and `g weight n` over `count`.
+    pub fn gradient(&self, g: &Tensor, weight: &Tensor, sums: &Tensor) -> Result<Tensor> {
+        self.map(Some(contiguous(g)?), weight, sums)
+    }
+
+    fn sum(&self, factors: Option<&Tensor>, tables: usize) -> Result<Tensor> {
+        let (dims, like) = ([tables, self.dims[1], self.dims[2]], &self.values);
+        if like.elem_count() == 0 {
+            return zeros(&dims, accumulator(like.dtype()), like.device());
+        }
+        let factors = factors.map(contiguous).transpose()?;
+        let terms = Moments { planes: self.clone(), factors, tables }.run(like.device())?;
+        let sums =
+            if terms.dims()[0] == 1 { terms } else { reduce(&terms, &[0], ReduceOp::Sum, 1.)? };
+        contiguous(&reshape(&sums, &dims)?)
+    }
+
+    fn map(&self, gradient: Option<Tensor>, weight: &Tensor, shifts: &Tensor) -> Result<Tensor> {
+        let (like, weight, shifts) = (&self.values, contiguous(weight)?, contiguous(shifts)?);
+        match like.elem_count() {
+            0 => zeros(like.shape(), like.dtype(), like.device()),
+            _ => Normalize { planes: self.clone(), gradient, weight, shifts }.run(like.device()),
+        }
+    }
+
+    fn entries(&self) -> usize {
+        self.dims[1] * self.dims[2]
+    }
+
+    fn statistics<T: Real>(&self) -> Result<Vec<Statistics<T>>> {
+        let [sums, moments] =
+            [&self.sums, &self.moments].map(|table| table.as_ref().map(view::<T>).transpose());
+        let (sums, moments, count, zero) = (sums?, moments?, T::of(self.count), T::of(0.));
+        let of = |entry: usize| {
+            let center = sums.as_ref().map_or(zero, |sums| sums[entry] / count);
+            let Some(moments) = &moments else {
+                return Statistics { center, offset: zero, scale: T::of(1.) };
+            };
+            let offset = moments[entry] / count;
+            let variance = zero.greater(moments[self.entries() + entry] / count - offset * offset);
+            Statistics { center, offset, scale: (variance + T::of(self.eps)).sqrt().recip() }
+        };
+        Ok((0..self.entries()).map(of).collect())
     }
 }
 
-struct Moments(Centered, Centered);
-movable!(Moments { 0, 1 });
+/// It gives `[any, tables, entries]` terms.
+struct Moments {
+    planes: Planes,
+    factors: Option<Tensor>,
+    tables: usize,
+}
+
+movable!(Moments { planes, factors });
 
 impl Kernel for Moments {
     const NAME: &str = "plane_moments";
-    type Output = [Tensor; 2];
+    type Output = Tensor;
 
-    fn cpu(self) -> Result<[Tensor; 2]> {
-        with_real!(self.0.planes.dtype(), T => moments_on_host::<T>(&self.0, &self.1))
+    fn cpu(self) -> Result<Tensor> {
+        with_stored!(self.planes.values.dtype(), S => self.on_host::<S>())
     }
 
-    fn cuda(self, _: &Gpu) -> Result<[Tensor; 2]> {
-        let a = self.0.composed()?;
-        Ok([total(&a)?, total(&Binary::Mul.apply(&a, &self.1.composed()?)?)?])
+    fn cuda(self, gpu: &Gpu) -> Result<Tensor> {
+        /// The elements that a thread sums, one after another.
+        const DEPTH: usize = 128;
+        let (Self { planes, factors, tables }, [outer, .., inner]) = (&self, self.planes.dims);
+        // Where planes are short, neighbors in memory are of other entries, and so of other teams.
+        let team = Team::for_width(if inner < 32 { 16 } else { outer * inner });
+        let turns = (outer * inner.next_multiple_of(4)).div_ceil(team.size() * DEPTH);
+        let dtype = planes.values.dtype();
+        let terms = gpu.uninit((turns, *tables, planes.entries()), accumulator(dtype))?;
+        let grid = team.grid(turns * planes.entries());
+        // SAFETY: the fields of `plane_moments` in `kernels/planes.cu`.
+        unsafe {
+            gpu.launch(
+                &typed("plane_moments", dtype),
+                grid,
+                &[&team, planes, factors, &turns, tables, &terms],
+            )
+        }?;
+        Ok(terms)
     }
 }
 
-fn moments_on_host<T: Real>(a: &Centered, b: &Centered) -> Result<[Tensor; 2]> {
-    #[inline(always)]
-    fn of_plane<T: Real>(a: &[T], b: &[T], [p, q]: [T; 2]) -> [T; 2] {
-        [sum(a, a, |a, _| a - p), sum(a, b, |a, b| (a - p) * (b - q))]
-    }
-
-    let (dims, p, q) = (a.planes.dims(), numbers::<T>(&a.center)?, numbers::<T>(&b.center)?);
-    let (a, b) = (a.planes.contiguous()?, b.planes.contiguous()?);
-    let (a, b, len) = (&*view::<T>(&a)?, &*view::<T>(&b)?, a.elem_count() / p.len());
-    let sums = filled(2 * p.len(), 2 * GRAIN.div_ceil(len), &|start, sums: &mut [T]| {
-        for (plane, sums) in (start / 2..).zip(sums.as_chunks_mut().0) {
-            let [a, b] = [a, b].map(|all| &all[plane * len..][..len]);
-            *sums = vectorized!(of_plane(a, b, [p[plane], q[plane]]));
+impl Moments {
+    fn on_host<S: Stored>(&self) -> Result<Tensor> {
+        /// The planes of an entry that are added one after another.
+        const BAND: usize = 64;
+        #[inline(always)]
+        fn of_plane<S: Stored>(
+            x: &[S],
+            factors: Option<&[S]>,
+            of: Statistics<S::Wide>,
+            is_total: bool,
+        ) -> [S::Wide; 2] {
+            let n = |x: S| of.normal(x.widen());
+            match factors {
+                Some(a) => [sum(a, a, |a, _| a.widen()), sum(a, x, |a, x| a.widen() * n(x))],
+                None if is_total => [sum(x, x, |x, _| n(x)); 2],
+                None => [sum(x, x, |x, _| n(x)), sum(x, x, |x, _| n(x) * n(x))],
+            }
         }
-    })?;
-    let sums = Tensor::from_vec(sums, (dims[0], dims[1], 2), &Device::Cpu)?;
-    Ok([sums.get_on_dim(2, 0)?, sums.get_on_dim(2, 1)?])
-}
-
-/// A table, plus each of one or more terms times its table.
-pub(crate) fn mix(shift: &Tensor, terms: Vec<(Centered, Tensor)>) -> Result<Tensor> {
-    let like = &terms[0].0.planes;
-    match like.elem_count() {
-        0 => zeros(like.shape(), like.dtype(), like.device()),
-        _ => Mix { shift: shift.clone(), terms }.run(shift.device()),
+        let (planes, [outer, .., inner], entries) =
+            (&self.planes, self.planes.dims, self.planes.entries());
+        let (x, statistics) = (&*view::<S>(&planes.values)?, planes.statistics()?);
+        let factors = self.factors.as_ref().map(view::<S>).transpose()?;
+        let (factors, bands) = (factors.as_deref(), outer.div_ceil(BAND));
+        let piece = 2 * GRAIN.div_ceil(inner * outer.min(BAND));
+        let sums = filled(2 * bands * entries, piece, &|start, sums: &mut [S::Wide]| {
+            for (at, sums) in (start / 2..).zip(sums.as_chunks_mut::<2>().0) {
+                let (first, entry) = (at / entries * BAND, at % entries);
+                for row in first..outer.min(first + BAND) {
+                    let plane =
+                        (row * entries + entry) * inner..(row * entries + entry + 1) * inner;
+                    let (x, factors) = (&x[plane.clone()], factors.map(|all| &all[plane]));
+                    let terms =
+                        vectorized!(of_plane(x, factors, statistics[entry], self.tables == 1));
+                    *sums = [sums[0] + terms[0], sums[1] + terms[1]];
+                }
+            }
+        })?;
+        Ok(Tensor::from_vec(sums, (bands, entries, 2), &Device::Cpu)?.t()?.narrow(
+            1,
+            0,
+            self.tables,
+        )?)
     }
 }
 
-struct Mix {
-    shift: Tensor,
-    terms: Vec<(Centered, Tensor)>,
+struct Normalize {
+    planes: Planes,
+    gradient: Option<Tensor>,
+    weight: Tensor,
+    /// The bias, or with a gradient its sums.
+    shifts: Tensor,
 }
-movable!(Mix { shift, terms });
 
-impl Kernel for Mix {
+movable!(Normalize { planes, gradient, weight, shifts });
+
+impl Kernel for Normalize {
     const NAME: &str = "plane_mix";
     type Output = Tensor;
 
     fn cpu(self) -> Result<Tensor> {
-        with_real!(self.shift.dtype(), T => mix_on_host::<T>(&self.shift, &self.terms))
+        with_stored!(self.planes.values.dtype(), S => self.on_host::<S>())
     }
 
-    fn cuda(self, _: &Gpu) -> Result<Tensor> {
-        let shift = over_planes(&self.shift, &self.terms[0].0.planes)?;
-        self.terms.iter().try_fold(shift, |total, (x, scale)| {
-            let term = Binary::Mul.apply(&x.composed()?, &over_planes(scale, &x.planes)?)?;
-            Binary::Add.apply(&total, &term)
-        })
+    fn cuda(self, gpu: &Gpu) -> Result<Tensor> {
+        let (Self { planes, gradient, weight, shifts }, [outer, _, channels, inner]) =
+            (&self, self.planes.dims);
+        let output = gpu.uninit(planes.values.shape(), planes.values.dtype())?;
+        let (kernel, grid) = (
+            typed("plane_normalize", output.dtype()),
+            Grid::packets(outer * planes.entries(), inner),
+        );
+        // SAFETY: the fields of `plane_normalize` in `kernels/planes.cu`.
+        unsafe {
+            gpu.launch(&kernel, grid, &[planes, gradient, weight, &channels, shifts, &output])
+        }?;
+        Ok(output)
     }
 }
 
-fn mix_on_host<T: Real>(shift: &Tensor, terms: &[(Centered, Tensor)]) -> Result<Tensor> {
-    #[inline(always)]
-    fn add<T: Real>(output: &mut [T], x: &[T], center: T, scale: T) {
-        output.iter_mut().zip(x).for_each(|(total, &x)| *total += (x - center) * scale);
+impl Normalize {
+    fn on_host<S: Stored>(&self) -> Result<Tensor> {
+        let (planes, [.., channels, inner], entries) =
+            (&self.planes, self.planes.dims, self.planes.entries());
+        let (x, statistics) = (&*view::<S>(&planes.values)?, planes.statistics::<S::Wide>()?);
+        let (weight, shifts) = (&*view::<S::Wide>(&self.weight)?, &*view::<S::Wide>(&self.shifts)?);
+        let gradient = self.gradient.as_ref().map(view::<S>).transpose()?;
+        let (gradient, count) = (gradient.as_deref(), <S::Wide>::of(planes.count));
+        let result = written(x.len(), GRAIN, &|mut start, output| {
+            vectorized!(while output.len() > 0 {
+                let run: Range<usize> = start..start + output.len().min(inner - start % inner);
+                let entry = start / inner % entries;
+                let (of, factor) = (statistics[entry], weight[entry % channels]);
+                start = run.end;
+                if let Some(g) = gradient {
+                    let (shift, tilt) = (shifts[entry] / count, shifts[entries + entry] / count);
+                    output.zip(&g[run.clone()], &x[run], |g, x| {
+                        S::narrow(
+                            (g.widen() * factor - shift - of.normal(x.widen()) * tilt) * of.scale,
+                        )
+                    });
+                } else {
+                    let bias = shifts[entry % channels];
+                    output.map(&x[run], |x| S::narrow(of.normal(x.widen()) * factor + bias));
+                }
+            })
+        })?;
+        Ok(Tensor::from_vec(result, planes.values.shape(), &Device::Cpu)?)
     }
-
-    let (like, shift) = (&terms[0].0.planes, numbers::<T>(shift)?);
-    let packed = terms.iter().map(|(x, _)| x.planes.contiguous()).collect::<Result<Vec<_>, _>>()?;
-    let views = packed.iter().map(view::<T>).collect::<Result<Vec<_>>>()?;
-    let term = |index: usize| {
-        let (x, scale) = &terms[index];
-        Ok((&*views[index], numbers::<T>(&x.center)?, numbers::<T>(scale)?))
-    };
-    let terms = (0..terms.len()).map(term).collect::<Result<Vec<_>>>()?;
-    let len = like.elem_count() / shift.len();
-    let result = filled(like.elem_count(), GRAIN, &|mut start, mut rest: &mut [T]| {
-        while !rest.is_empty() {
-            let (output, later) = rest.split_at_mut(rest.len().min(len - start % len));
-            output.fill(shift[start / len]);
-            for (x, center, scale) in &terms {
-                vectorized!(add(output, &x[start..], center[start / len], scale[start / len]));
-            }
-            (start, rest) = (start + output.len(), later);
-        }
-    })?;
-    Ok(Tensor::from_vec(result, like.shape(), &Device::Cpu)?)
 }
 
-/// For checks.
-fn sample(trial: &mut Trial, dtype: DType) -> Result<Centered> {
-    Ok(Centered {
-        planes: trial.random(&[2, 3, 5, 7], dtype)?,
-        center: trial.random(&[2, 3], dtype)?,
-    })
+/// For checks: planes with all their statistics, and a gradient.
+fn samples(
+    trial: &mut Trial,
+    visit: impl Fn(&mut Trial, Planes, Tensor) -> Result<()>,
+) -> Result<()> {
+    let cases =
+        [([2, 3, 35], false), ([3, 2, 35], true), ([300, 5, 1], true), ([1, 1, 16_500], false)];
+    for (dtype, (dims, through_batch)) in
+        FLOATS.into_iter().flat_map(|dtype| cases.map(|case| (dtype, case)))
+    {
+        let mut planes = Planes::new(&trial.random(&dims, dtype)?, through_batch)?;
+        (planes.count, planes.eps) = ((planes.dims[0] * dims[2]) as f64, 1e-3);
+        let [count, rows, channels] = [planes.dims[0] * dims[2], planes.dims[1], dims[1]];
+        let mut tables = |tables| {
+            trial.draw(&[tables, rows, channels], accumulator(dtype), |x| {
+                (0.3 + 0.2 * x) * count as f64
+            })
+        };
+        (planes.sums, planes.moments) = (Some(tables(1)?), Some(tables(2)?));
+        let gradient = trial.draw(&dims, dtype, |uniform| uniform)?;
+        visit(trial, planes, gradient)?;
+    }
+    Ok(())
 }
 
-check!(Moments, |trial| {
-    [DType::F32, DType::F64].into_iter().try_for_each(|dtype| {
-        let [first, second] = moments(sample(trial, dtype)?, sample(trial, dtype)?)?;
-        trial.close("first", &first).and(trial.close("second", &second))
-    })
-});
+check!(Moments, |trial| samples(trial, |trial, planes, gradient| {
+    trial.close("of the values", &Planes::new(&gradient, true)?.total()?)?;
+    trial.close("of deviations", &Planes { moments: None, ..planes.clone() }.moments(None)?)?;
+    trial.close("of a gradient", &planes.moments(Some(&gradient))?)
+}));
 
-check!(Mix, |trial| {
-    [DType::F32, DType::F64].into_iter().try_for_each(|dtype| {
-        let mut term = || Result::<_>::Ok((sample(trial, dtype)?, trial.random(&[2, 3], dtype)?));
-        let (terms, shift) = (vec![term()?, term()?], term()?.1);
-        trial.close("two terms", &mix(&shift, terms)?)
-    })
-});
+check!(Normalize, |trial| samples(trial, |trial, planes, gradient| {
+    let mut random = |dims: &[usize]| trial.random(dims, accumulator(gradient.dtype()));
+    let [_, rows, channels, _] = planes.dims;
+    let (weight, bias, sums) =
+        (random(&[channels])?, random(&[channels])?, random(&[2, rows, channels])?);
+    trial.close("forward", &planes.normalize(&weight, &bias)?)?;
+    trial.close("backward", &planes.gradient(&gradient, &weight, &sums)?)
+}));

@@ -44,7 +44,7 @@ pub(super) fn piece(x: &Tensor) -> usize {
 
 /// Sums blocks, and their sums in f64.
 #[inline(always)]
-pub(super) fn sum<T: Real>(a: &[T], b: &[T], term: impl Fn(T, T) -> T) -> T {
+pub(super) fn sum<E: Copy, T: Real>(a: &[E], b: &[E], term: impl Fn(E, E) -> T) -> T {
     const BLOCK: usize = 2048;
     if a.len() <= BLOCK {
         return fold_lanes(a, b, T::of(0.), term, T::plus);

@@ -4,6 +4,7 @@ use super::layers::Linear;
 use super::module::Module;
 use super::weights::Weights;
 use crate::error::{Result, ensure};
+use crate::ops::AttentionOptions;
 use crate::tensor::ShardTensor;
 
 /// [`ShardTensor::scaled_dot_product_attention`] of `[batch, tokens, width]` to itself, between the
@@ -46,19 +47,26 @@ impl SelfAttention {
     pub fn causal(self, causal: bool) -> Self {
         Self { causal, ..self }
     }
-}
 
-impl Module for SelfAttention {
+    /// [`forward`](Module::forward) with a mask, key padding or dropout. It is causal if either the layer or
+    /// the options are.
     #[track_caller]
-    fn forward(&self, x: &ShardTensor) -> Result<ShardTensor> {
+    pub fn forward_with(&self, x: &ShardTensor, options: &AttentionOptions) -> Result<ShardTensor> {
         let (batch, tokens, _) = x.dims3()?;
         let heads = |input: usize| {
             let flat = self.inputs[input].forward(x)?;
             flat.reshape((batch, tokens, flat.dims()[2] / self.head_width, self.head_width))?
                 .transpose(1, 2)
         };
-        let y =
-            heads(0)?.scaled_dot_product_attention(&heads(1)?, &heads(2)?, self.causal, None)?;
+        let options = options.clone().causal(self.causal || options.causal);
+        let y = heads(0)?.scaled_dot_product_attention_with(&heads(1)?, &heads(2)?, &options)?;
         self.output.forward(&y.transpose(1, 2)?.flatten_from(2)?)
+    }
+}
+
+impl Module for SelfAttention {
+    #[track_caller]
+    fn forward(&self, x: &ShardTensor) -> Result<ShardTensor> {
+        self.forward_with(x, &AttentionOptions::new())
     }
 }

@@ -36,7 +36,7 @@ mod view;
 
 pub use arrange::Flip;
 pub use assign::SliceAssign;
-pub use attention::Attention;
+pub use attention::{Attention, AttentionOptions, MaskedAttention};
 pub use binary::*;
 pub use compare::{Cmp, WhereCond};
 pub use cross::Cross;

@@ -9,6 +9,7 @@ use std::ops::Range;
 use candle_core::Tensor;
 
 use super::boundary::Boundary;
+use crate::comm::Pending;
 use crate::error::Result;
 use crate::local::cast::widen;
 use crate::local::copy::to_device;
@@ -85,10 +86,24 @@ impl Fetch {
         self.route.as_ref().map_or_else(|| Ok(share.clone()), |route| route.gather(share, self.dim))
     }
 
-    /// The same, if they are one run, in the pieces in which they come: each with its rows.
-    pub fn pieces(&self, share: &Tensor) -> Result<Vec<(Range<usize>, Tensor)>> {
+    /// Whether rows come from other ranks.
+    pub fn communicates(&self) -> bool {
+        self.route.is_some()
+    }
+
+    /// Begins [`pieces`](Self::pieces).
+    pub fn start(&self, share: &Tensor) -> Result<Option<Pending>> {
+        self.route.as_ref().map_or(Ok(None), |route| route.departure(share, self.dim))
+    }
+
+    /// The needed rows, if they are one run, in the pieces in which they come: each with its rows.
+    pub fn pieces(
+        &self,
+        started: Option<Pending>,
+        share: &Tensor,
+    ) -> Result<Vec<(Range<usize>, Tensor)>> {
         let pieces = match &self.route {
-            Some(route) => route.pieces(share, self.dim)?,
+            Some(route) => route.arrival(started, share, self.dim)?,
             None => vec![share.clone()],
         };
         let mut end = self.runs.first().map_or(0, |run| run.start);

@@ -243,13 +243,28 @@ impl Route {
 
     /// [`start`](Self::start) on a share.
     pub(crate) fn start_gather(&self, share: &Tensor, dim: usize) -> Result<PendingRows<'_>> {
+        let pending = self.departure(share, dim)?;
+        Ok(PendingRows { route: self, share: share.clone(), dim, lineage: 0, pending })
+    }
+
+    /// Begins [`pieces`](Self::pieces), unless they travel in rounds.
+    pub(crate) fn departure(&self, share: &Tensor, dim: usize) -> Result<Option<Pending>> {
         let begin = || {
             let _scope = self.scope(share, dim);
             let (parts, shapes) = self.round(0, share, dim)?;
             self.comm.start_all_to_all(&parts, &shapes)
         };
-        let pending = (self.rounds == 1).then(begin).transpose()?;
-        Ok(PendingRows { route: self, share: share.clone(), dim, lineage: 0, pending })
+        (self.rounds == 1).then(begin).transpose()
+    }
+
+    /// Ends it.
+    pub(crate) fn arrival(
+        &self,
+        pending: Option<Pending>,
+        share: &Tensor,
+        dim: usize,
+    ) -> Result<Vec<Tensor>> {
+        pending.map_or_else(|| self.pieces(share, dim), Pending::wait)
     }
 
     fn sends_in(&self, round: usize) -> Result<Vec<Rows>> {
@@ -284,12 +299,8 @@ impl PendingRows<'_> {
     /// The rows that this rank wanted. Every rank of the route waits, in the same order.
     #[track_caller]
     pub fn wait(self) -> Result<Tensor> {
-        let Self { route, share, dim, lineage, pending } = self;
-        let _scope = Scope::enter(OP, lineage);
-        match pending {
-            Some(pending) => route.places.select(&join(&pending.wait()?, dim)?, dim),
-            None => route.gather(&share, dim),
-        }
+        let (route, dim, _scope) = (self.route, self.dim, Scope::enter(OP, self.lineage));
+        route.places.select(&join(&route.arrival(self.pending, &self.share, dim)?, dim)?, dim)
     }
 }
 

@@ -11,6 +11,7 @@ use super::variables::{MOST_THREADS, check_host_kernels, count, switch, variable
 use super::view::World;
 use crate::comm::{Monitor, MpiLauncher, Permissions, Settings, TO_RUN_ALONE, Threads};
 use crate::error::{Error, Result, ensure, say};
+use crate::local::cuda::Choices;
 use crate::local::device::DeviceKind;
 use crate::local::memory::keep_freed_memory;
 
@@ -40,6 +41,7 @@ pub struct Launcher {
     timeout: Option<Duration>,
     checks: Option<bool>,
     strict: Option<bool>,
+    tf32: Option<bool>,
     trace: Option<PathBuf>,
     tune_malloc: Option<bool>,
     may: Permissions,
@@ -115,6 +117,13 @@ impl Launcher {
         self
     }
 
+    /// Whether matrix products and convolutions in f32 may round their operands to the 10 bits of TF32,
+    /// and so use a GPU's tensor cores (`SHARDTENSOR_TF32`; off).
+    pub fn tf32(mut self, tf32: bool) -> Self {
+        self.tf32 = Some(tf32);
+        self
+    }
+
     /// Writes a timeline of all ranks, which [Perfetto](https://ui.perfetto.dev) opens, to a file that
     /// they all see (`SHARDTENSOR_TRACE`). Later jobs of the process add to it.
     pub fn trace(mut self, file: impl Into<PathBuf>) -> Self {
@@ -186,6 +195,10 @@ impl Launcher {
         let settings = Settings {
             timeout,
             device: self.device.or(device).unwrap_or_default(),
+            choices: Choices {
+                tf32: self.tf32.or(switch("SHARDTENSOR_TF32")?).unwrap_or(Choices::DEFAULT.tf32),
+                cudnn: switch("SHARDTENSOR_CUDNN")?.unwrap_or(Choices::DEFAULT.cudnn),
+            },
             nccl: switch("SHARDTENSOR_NCCL")?,
             checks: self.checks.or(switch("SHARDTENSOR_CHECKS")?).unwrap_or(true),
             strict: self.strict.or(switch("SHARDTENSOR_STRICT")?).unwrap_or(false),

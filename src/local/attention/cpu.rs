@@ -5,6 +5,7 @@ use std::ops::Range;
 use candle_core::{Device, Tensor};
 use rayon::prelude::*;
 
+use super::rules::Rules;
 use super::state::{Attention, Running, Upstream};
 use crate::error::Result;
 use crate::local::dims::with_len;
@@ -27,14 +28,6 @@ fn tiles(seen: &[usize]) -> impl Iterator<Item = (usize, Range<usize>)> {
     (0..end).step_by(KEYS).map(move |start| (blind(start), start..end.min(start + KEYS)))
 }
 
-/// The part of a row of scores that its query sees. The rest becomes zero.
-#[inline(always)]
-fn visible<'a, T: Real>(row: &'a mut [T], seen: usize, keys: &Range<usize>) -> &'a mut [T] {
-    let (visible, hidden) = row.split_at_mut(seen.clamp(keys.start, keys.end) - keys.start);
-    hidden.fill(T::of(0.));
-    visible
-}
-
 /// Turns a query's scores into weights, and brings its running softmax up to date.
 #[inline(always)]
 fn advance<T: Real>(scores: &mut [T], [top, total]: &mut [T; 2], sum: &mut [T]) {
@@ -51,26 +44,44 @@ fn advance<T: Real>(scores: &mut [T], [top, total]: &mut [T; 2], sum: &mut [T]) 
 
 /// Turns a query's scores into weights, and the weights' gradients into the scores'.
 #[inline(always)]
-fn retreat<T: Real>(scores: &mut [T], slopes: &mut [T], log_total: T, overlap: T) {
+fn retreat<T: Real>(scores: &mut [T], slopes: &mut [T], [top, total]: [T; 2], overlap: T) {
+    let share = if total == T::of(0.) { total } else { total.recip() };
     for (score, slope) in scores.iter_mut().zip(slopes) {
-        *score = (*score - log_total).quick_decay();
-        *slope = *score * (*slope - overlap);
+        let weight = (*score - top).quick_decay() * share;
+        *slope = if *score == T::LEAST { T::of(0.) } else { weight * (*slope - overlap) };
+        *score = weight;
     }
 }
 
-/// Threads take tiles of queries.
-pub(super) fn forward<T: Real>(block: &Attention) -> Result<Running> {
-    let &Attention { ref queries, ref keys, ref values, seen, scale } = block;
-    let ((slabs, heads, len, width), (_, _, count, depth)) = (queries.dims4()?, values.dims4()?);
+/// The *slabs*, each of which is one head of keys in one sample, the heads of queries that share one, and
+/// the number and width of the queries and of the values.
+fn sizes(block: &Attention) -> Result<[usize; 6]> {
+    let ((_, heads, len, width), (samples, slabs, count, depth)) =
+        (block.queries.dims4()?, block.values.dims4()?);
+    Ok([samples * slabs, heads / slabs, len, width, count, depth])
+}
+
+/// Threads take tiles of queries. All tensors are contiguous, and of `T`.
+pub(super) fn forward<T: Real>(block: &Attention, earlier: Option<&Running>) -> Result<Running> {
+    let &Attention { ref queries, ref keys, ref values, scale, .. } = block;
+    let ([slabs, heads, len, width, count, depth], rules) =
+        (sizes(block)?, &Rules::<T>::new(block)?);
     let (q, k, v) = (&*view::<T>(queries)?, &*view::<T>(keys)?, &*view::<T>(values)?);
     let mut sums = zeroed::<T>(slabs * heads * len * depth)?;
     let mut states = vec![[T::min_value(), T::of(0.)]; slabs * heads * len];
+    if let Some(Running { result, statistics }) = earlier {
+        states.copy_from_slice(view::<T>(statistics)?.as_chunks().0);
+        sums.copy_from_slice(&view::<T>(result)?);
+        for (sum, [_, total]) in sums.chunks_mut(depth).zip(&states) {
+            sum.iter_mut().for_each(|sum| *sum *= *total);
+        }
+    }
     let by_head = sums.par_chunks_mut(len * depth).zip(states.par_chunks_mut(len));
     by_head.enumerate().for_each(|(head, (sums, states))| {
         let (k, v) = (&k[head / heads * count * width..], &v[head / heads * count * depth..]);
         let tasks = sums.par_chunks_mut(QUERIES * depth).zip(states.par_chunks_mut(QUERIES));
         tasks.enumerate().for_each_init(Vec::new, |scores, (task, (sums, states))| {
-            let seen = &seen[task * QUERIES..][..states.len()];
+            let seen = &rules.seen[task * QUERIES..][..states.len()];
             let q = &q[(head * len + task * QUERIES) * width..][..seen.len() * width];
             let q: Vec<T> = q.iter().map(|&q| q * T::of(scale)).collect();
             for (blind, keys) in tiles(seen) {
@@ -83,7 +94,12 @@ pub(super) fn forward<T: Real>(block: &Attention) -> Result<Running> {
                 for (query, (row, sum)) in
                     scores.chunks_mut(n).zip(sums.chunks_mut(depth)).enumerate()
                 {
-                    vectorized!(advance(visible(row, seen[query], &keys), &mut states[query], sum));
+                    let at = task * QUERIES + blind + query;
+                    vectorized!({
+                        let row = rules.visible(row, head, at, &keys);
+                        advance(row, &mut states[query], sum);
+                        rules.drop_out(row, head, at, keys.start);
+                    });
                 }
                 multiply_onto(
                     Matrix::rows(scores, n),
@@ -94,23 +110,27 @@ pub(super) fn forward<T: Real>(block: &Attention) -> Result<Running> {
                     true,
                 );
             }
+            for (sum, [_, total]) in
+                sums.chunks_mut(depth).zip(&*states).filter(|row| row.1[1] != T::of(0.))
+            {
+                sum.iter_mut().for_each(|sum| *sum /= *total);
+            }
         });
     });
-    let column = |at: usize| {
-        let column = states.iter().map(|state| state[at]).collect();
-        Tensor::from_vec(column, (slabs, heads, len, 1), &Device::Cpu)
-    };
-    let sum = Tensor::from_vec(sums, (slabs, heads, len, depth), &Device::Cpu)?;
-    Ok(Running { top: column(0)?, total: column(1)?, sum })
+    let rows =
+        |values, width| Tensor::from_vec(values, with_len(queries.dims(), 3, width), &Device::Cpu);
+    Ok(Running { result: rows(sums, depth)?, statistics: rows(states.into_flattened(), 2)? })
 }
 
 /// Threads take slabs. If those are too few, they take turns at a slab's tiles of queries, in lanes
 /// that each have their own sums for the keys and values.
 pub(super) fn backward<T: Real>(block: &Attention, upstream: &Upstream) -> Result<[Tensor; 3]> {
-    let &Attention { ref queries, ref keys, ref values, seen, scale } = block;
-    let ((slabs, heads, len, width), (_, _, count, depth)) = (queries.dims4()?, values.dims4()?);
+    let &Attention { ref queries, ref keys, ref values, scale, .. } = block;
+    let ([slabs, heads, len, width, count, depth], rules) =
+        (sizes(block)?, &Rules::<T>::new(block)?);
     let (q, k, v) = (&*view::<T>(queries)?, &*view::<T>(keys)?, &*view::<T>(values)?);
-    let (g, log_totals) = (&*view::<T>(&upstream.gradient)?, &*view::<T>(&upstream.log_total)?);
+    let (g, states) = (&*view::<T>(&upstream.gradient)?, view::<T>(&upstream.statistics)?);
+    let states = states.as_chunks().0;
     let (overlaps, scale) = (&*view::<T>(&upstream.overlap)?, T::of(scale));
     let lanes = rayon::current_num_threads().div_ceil(slabs);
     let (mut of_q, mut of_k, mut of_v) =
@@ -128,7 +148,7 @@ pub(super) fn backward<T: Real>(block: &Attention, upstream: &Upstream) -> Resul
         for (head, first, of_q) in tasks {
             let (m, row, slab) = (of_q.len() / width, head * len + first, head / heads * count);
             let q: Vec<T> = q[row * width..][..m * width].iter().map(|&q| q * scale).collect();
-            for (blind, keys) in tiles(&seen[first..][..m]) {
+            for (blind, keys) in tiles(&rules.seen[first..][..m]) {
                 let (m, first, row) = (m - blind, first + blind, row + blind);
                 let (q, of_q) =
                     (Matrix::rows(&q[blind * width..], width), &mut of_q[blind * width..]);
@@ -140,9 +160,14 @@ pub(super) fn backward<T: Real>(block: &Attention, upstream: &Upstream) -> Resul
                 multiply_onto(q, k.t(), width, n, &mut scores, false);
                 multiply_onto(g, v.t(), depth, n, &mut slopes, false);
                 for (at, rows) in scores.chunks_mut(n).zip(slopes.chunks_mut(n)).enumerate() {
-                    let [scores, slopes] =
-                        [rows.0, rows.1].map(|row| visible(row, seen[first + at], &keys));
-                    vectorized!(retreat(scores, slopes, log_totals[row + at], overlaps[row + at]));
+                    vectorized!({
+                        let scores = rules.visible(rows.0, head, first + at, &keys);
+                        let (slopes, hidden) = rows.1.split_at_mut(scores.len());
+                        hidden.fill(T::of(0.));
+                        rules.drop_out(slopes, head, first + at, keys.start);
+                        retreat(scores, slopes, states[row + at], overlaps[row + at]);
+                        rules.drop_out(scores, head, first + at, keys.start);
+                    });
                 }
                 let (weights, slopes) = (Matrix::rows(&scores, n), Matrix::rows(&slopes, n));
                 multiply_onto(slopes, k, n, width, of_q, true);
@@ -167,8 +192,9 @@ pub(super) fn backward<T: Real>(block: &Attention, upstream: &Upstream) -> Resul
         }
     });
     let total = |sums: Vec<T>, like: &Tensor| {
-        let sums = Tensor::from_vec(sums, with_len(like.dims(), 1, lanes), &Device::Cpu)?;
-        if lanes == 1 { Ok(sums) } else { reduce(&sums, &[1], ReduceOp::Sum, 1.) }
+        let sums = Tensor::from_vec(sums, (slabs, lanes, ()), &Device::Cpu)?;
+        let sums = if lanes == 1 { sums } else { reduce(&sums, &[1], ReduceOp::Sum, 1.)? };
+        Result::<_>::Ok(sums.reshape(like.shape())?)
     };
     Ok([
         Tensor::from_vec(of_q, queries.shape(), &Device::Cpu)?,

@@ -1,77 +1,102 @@
 //! What the kernels of attention take and give.
 
-use candle_core::{DType, Tensor};
+use std::ops::Range;
 
-use crate::error::Result;
-use crate::local::binary::Binary;
-use crate::local::fill::full;
+use candle_core::Tensor;
+
+use crate::local::generate::Stream;
 use crate::local::kernel::movable;
-use crate::local::unary::Unary;
 
-/// Contiguous tensors, all f32 or all f64. A *slab* is one head of keys in one sample.
+/// Floats of one dtype and any strides, as `[samples, heads, tokens, width]`. A run of the queries' heads
+/// shares each head of the keys and values.
 #[derive(Clone)]
-pub(crate) struct Attention<'a> {
-    /// `[slabs, heads that share the slab, queries, width]`.
+pub(crate) struct Attention {
     pub queries: Tensor,
-    /// `[slabs, 1, keys, width]`.
     pub keys: Tensor,
-    /// `[slabs, 1, keys, any width]`.
     pub values: Tensor,
-    /// How many of the keys each query sees, from the first on. It never falls.
-    pub seen: &'a [usize],
+    /// Those of the queries, and of the keys.
+    pub tokens: [Tokens; 2],
+    /// Whether a query sees only the keys up to its own place in the sequence.
+    pub causal: bool,
     pub scale: f64,
+    /// At most two.
+    pub masks: Vec<Mask>,
+    pub dropout: Option<Dropout>,
 }
-movable!(Attention<'_> { queries, keys, values });
 
-/// A softmax under way. Each tensor has a row for each query.
+movable!(Attention { queries, keys, values, masks });
+
+/// Two runs of the whole sequence, one after the other.
+#[derive(Clone)]
+pub(crate) struct Tokens(pub [Range<usize>; 2]);
+
+impl Tokens {
+    pub(super) fn ids(&self) -> impl Iterator<Item = usize> {
+        self.0.clone().into_iter().flatten()
+    }
+
+    pub(super) fn below(&self, id: usize) -> usize {
+        self.0.iter().map(|run| (run.start..run.end.min(id)).len()).sum()
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Mask {
+    pub kind: MaskKind,
+    /// It broadcasts to `[samples, heads, these queries, all keys of the sequence]`.
+    pub values: Tensor,
+}
+
+movable!(Mask { values });
+
+/// Numbered as in `kernels/attention.cu`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum MaskKind {
+    /// Floats that are added to the scores.
+    Add = 1,
+    /// Bytes that are 0 for hidden keys.
+    Keep,
+    /// Bytes that are 0 for all others.
+    Hide,
+}
+
+impl Mask {
+    pub(super) fn strides(&self) -> [usize; 4] {
+        std::array::from_fn(|dim| {
+            if self.values.dims()[dim] == 1 { 0 } else { self.values.stride()[dim] }
+        })
+    }
+}
+
+/// It drops the weights that `dropout` would drop of the tensor of all weights.
+#[derive(Clone, Copy)]
+pub(crate) struct Dropout {
+    pub stream: Stream,
+    pub p: f64,
+    /// The position in that tensor of the first sample's first head, and the steps of a sample, a head and a query.
+    pub start: u64,
+    pub strides: [u64; 3],
+}
+
+/// A softmax over the keys so far. Both are contiguous, with a row for each query.
+#[derive(Clone)]
 pub(crate) struct Running {
-    /// The highest score, or the lowest finite number before there is one.
-    pub(super) top: Tensor,
-    /// The sum of `exp(score - top)`.
-    pub(super) total: Tensor,
-    /// The sum of the values under those weights.
-    pub(super) sum: Tensor,
+    /// Zero while a query has seen no key.
+    pub result: Tensor,
+    /// The top score, or the lowest finite number before there is one, and the sum of `exp(score - top)`.
+    pub statistics: Tensor,
 }
-movable!(Running { top, total, sum });
 
-/// What the gradient needs of each query, beside the query itself. All are contiguous.
+movable!(Running { result, statistics });
+
+/// What the gradient needs of each query, beside the query itself.
 #[derive(Clone)]
 pub(crate) struct Upstream {
     pub gradient: Tensor,
-    /// The logarithm of the softmax's denominator, over all keys.
-    pub log_total: Tensor,
-    /// The result times its gradient.
+    /// Over all keys. Contiguous.
+    pub statistics: Tensor,
+    /// The result times its gradient. Contiguous.
     pub overlap: Tensor,
 }
-movable!(Upstream { gradient, log_total, overlap });
 
-/// The lowest finite number, in the shape of a tensor.
-pub(super) fn lowest(like: &Tensor) -> Result<Tensor> {
-    let lowest = if like.dtype() == DType::F64 { f64::MIN } else { f32::MIN.into() };
-    full(lowest, like.shape(), like.dtype(), like.device())
-}
-
-/// `op` between each row of `x` and that row's one number.
-pub(super) fn by_row(op: Binary, x: &Tensor, column: &Tensor) -> Result<Tensor> {
-    op.apply(x, &column.broadcast_as(x.shape())?)
-}
-
-impl Running {
-    /// The softmax over the keys of both.
-    pub fn merge(self, other: Self) -> Result<Self> {
-        let top = Binary::Maximum.apply(&self.top, &other.top)?;
-        let rescale = |part: Self| {
-            let factor = Unary::Exp.apply(&Binary::Sub.apply(&part.top, &top)?)?;
-            let total = Binary::Mul.apply(&part.total, &factor)?;
-            Result::<_>::Ok((total, by_row(Binary::Mul, &part.sum, &factor)?))
-        };
-        let (a, b) = (rescale(self)?, rescale(other)?);
-        Ok(Self { total: Binary::Add.apply(&a.0, &b.0)?, sum: Binary::Add.apply(&a.1, &b.1)?, top })
-    }
-
-    /// The result, and the logarithm of the denominator.
-    pub fn finish(self) -> Result<[Tensor; 2]> {
-        let log_total = Binary::Add.apply(&self.top, &Unary::Log.apply(&self.total)?)?;
-        Ok([by_row(Binary::Div, &self.sum, &self.total)?, log_total])
-    }
-}
+movable!(Upstream { gradient, statistics, overlap });

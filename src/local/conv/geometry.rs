@@ -35,6 +35,15 @@ impl Window {
         (fine + self.padding).saturating_sub(tap * self.dilation).div_ceil(self.stride)
     }
 
+    /// The fine rows that a coarse row reads, or if `transposed` the other way round.
+    pub fn reads(&self, transposed: bool, row: usize) -> Range<i64> {
+        let last = self.kernel - 1;
+        match transposed {
+            false => self.fine(row, 0)..self.fine(row, last) + 1,
+            true => self.coarse(row, last) as i64..self.coarse(row + 1, 0) as i64,
+        }
+    }
+
     /// Those of some coarse rows whose tap lands in `fine`.
     pub(super) fn landing(
         &self,

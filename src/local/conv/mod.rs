@@ -4,17 +4,19 @@
 //! way. A kernel gets the grid that it reads in pieces, and takes whatever they leave out as zero.
 //! So neither padding nor a halo makes a copy of a share.
 
-mod composed;
 mod cpu;
+mod cuda;
 mod geometry;
+mod source;
 
 use candle_core::{DType, Tensor};
 
 pub(crate) use self::geometry::{Conv, Piece, Window};
+pub(crate) use self::source::Source;
 use super::cast::{cast, widen};
-use super::check::{Trial, check};
+use super::check::{FLOATS, Trial, check};
 use super::copy::contiguous;
-use super::cuda::Gpu;
+use super::cuda::{Choices, Gpu};
 use super::device::zeros;
 use super::kernel::{Kernel, movable};
 use super::number::accumulator;
@@ -27,35 +29,34 @@ impl Conv {
     pub fn apply(
         &self,
         transposed: bool,
-        pieces: &[Piece],
+        source: &Source,
         (weight, bias): (&Tensor, Option<&Tensor>),
         (dims, block): (&[usize], &Block),
     ) -> Result<Tensor> {
-        let (dtype, device) = (weight.dtype(), weight.device());
+        let device = weight.device();
         if dims.contains(&0) {
-            return zeros(dims, dtype, device);
+            return source.all().and_then(|_| zeros(dims, weight.dtype(), device));
         }
-        let bias = bias.map_or_else(|| zeros(dims[1], accumulator(dtype), device), pack)?;
-        let (pieces, weight) = (packed(pieces)?, pack(weight)?);
-        cast(
-            &Apply { conv: self, transposed, pieces, weight, bias, dims, block }.run(device)?,
-            dtype,
-        )
+        let (source, weight, bias) =
+            (source.clone(), contiguous(weight)?, bias.map(contiguous).transpose()?);
+        Apply { conv: self, transposed, source, weight, bias, dims, block }.run(device)
     }
 
-    /// What one coarse piece adds to the gradient of a weight with these dims, in at least f32.
+    /// What one coarse piece adds to the gradient of a weight with these dims. `dtype` is the piece's, or
+    /// its accumulator for a term of a sum.
     pub fn weight_gradient(
         &self,
-        fine: &[Piece],
+        fine: &Source,
         coarse: &Piece,
         dims: &[usize],
+        dtype: DType,
     ) -> Result<Tensor> {
-        let (dtype, device) = (accumulator(coarse.values.dtype()), coarse.values.device());
-        let (fine, Some(coarse)) = (packed(fine)?, packed(std::slice::from_ref(coarse))?.pop())
-        else {
-            return zeros(dims, dtype, device);
-        };
-        WeightGradient { conv: self, fine, coarse, dims }.run(device)
+        let device = coarse.values.device();
+        if coarse.is_empty() {
+            return fine.all().and_then(|_| zeros(dims, dtype, device));
+        }
+        let (fine, coarse) = (fine.clone(), coarse.clone().packed()?);
+        cast(&WeightGradient { conv: self, fine, coarse, dims, dtype }.run(device)?, dtype)
     }
 
     fn taps(&self) -> usize {
@@ -63,53 +64,60 @@ impl Conv {
     }
 }
 
-/// Contiguous, and in the dtype in which it is summed.
-fn pack(x: &Tensor) -> Result<Tensor> {
-    contiguous(&widen(x)?)
-}
-
-/// The pieces that hold anything, packed.
-fn packed(pieces: &[Piece]) -> Result<Vec<Piece>> {
-    let pack =
-        |Piece { block, values }: &Piece| Ok(Piece { block: block.clone(), values: pack(values)? });
-    pieces.iter().filter(|piece| piece.values.elem_count() > 0).map(pack).collect()
+fn widened(pieces: &[Piece]) -> Result<Vec<Piece>> {
+    pieces
+        .iter()
+        .map(|piece| Ok(Piece { values: widen(&piece.values)?, ..piece.clone() }))
+        .collect()
 }
 
 struct Apply<'a> {
     conv: &'a Conv,
     transposed: bool,
-    pieces: Vec<Piece>,
+    source: Source,
     weight: Tensor,
-    bias: Tensor,
+    bias: Option<Tensor>,
     dims: &'a [usize],
     block: &'a Block,
 }
-movable!(Apply<'_> { pieces, weight, bias });
+
+movable!(Apply<'_> { source, weight, bias });
 
 impl Kernel for Apply<'_> {
     const NAME: &'static str = "conv";
     type Output = Tensor;
 
     fn cpu(self) -> Result<Tensor> {
-        let (weights, target) = ((&self.weight, &self.bias), (self.dims, self.block));
-        with_real!(self.weight.dtype(), T => match self.transposed {
-            false => cpu::correlate::<T>(self.conv, &self.pieces, weights, target),
-            true => cpu::transposed::<T>(self.conv, &self.pieces, weights, target),
-        })
+        let (dtype, pieces) = (self.weight.dtype(), widened(&self.source.all()?)?);
+        let bias = self
+            .bias
+            .as_ref()
+            .map_or_else(|| zeros(self.dims[1], accumulator(dtype), self.weight.device()), widen)?;
+        let (weights, target) = ((&widen(&self.weight)?, &bias), (self.dims, self.block));
+        cast(
+            &with_real!(dtype, T => match self.transposed {
+                false => cpu::correlate::<T>(self.conv, &pieces, weights, target),
+                true => cpu::transposed::<T>(self.conv, &pieces, weights, target),
+            })?,
+            dtype,
+        )
     }
 
-    fn cuda(self, _: &Gpu) -> Result<Tensor> {
-        let (weights, target) = ((&self.weight, &self.bias), (self.dims, self.block));
-        composed::apply(self.conv, self.transposed, &self.pieces, weights, target)
+    fn cuda(self, gpu: &Gpu) -> Result<Tensor> {
+        let (weights, target) = ((&self.weight, self.bias.as_ref()), (self.dims, self.block));
+        cuda::apply(gpu, self.conv, self.transposed, &self.source, weights, target)
     }
 }
 
 struct WeightGradient<'a> {
     conv: &'a Conv,
-    fine: Vec<Piece>,
+    fine: Source,
     coarse: Piece,
     dims: &'a [usize],
+    /// The least that the result has.
+    dtype: DType,
 }
+
 movable!(WeightGradient<'_> { fine, coarse });
 
 impl Kernel for WeightGradient<'_> {
@@ -117,46 +125,114 @@ impl Kernel for WeightGradient<'_> {
     type Output = Tensor;
 
     fn cpu(self) -> Result<Tensor> {
-        let Self { conv, fine, coarse, dims } = self;
-        with_real!(coarse.values.dtype(), T => cpu::weight_gradient::<T>(conv, &fine, &coarse, dims))
+        let (fine, coarse) = (widened(&self.fine.all()?)?, widened(&[self.coarse])?);
+        with_real!(self.dtype, T => cpu::weight_gradient::<T>(self.conv, &fine, &coarse[0], self.dims))
     }
 
-    fn cuda(self, _: &Gpu) -> Result<Tensor> {
-        composed::weight_gradient(self.conv, &self.fine, &self.coarse, self.dims)
+    fn cuda(self, gpu: &Gpu) -> Result<Tensor> {
+        let is_term = self.dtype != self.coarse.values.dtype();
+        cuda::weight_gradient(gpu, self.conv, &self.fine, &self.coarse, self.dims, is_term)
     }
 }
 
-/// For checks: a convolution with every option, two fine pieces and a coarse one.
-fn sample(trial: &mut Trial, dtype: DType) -> Result<(Conv, [Piece; 2], Piece)> {
-    let windows = vec![
-        Window { kernel: 3, stride: 2, dilation: 1, padding: 1 },
-        Window { kernel: 2, stride: 1, dilation: 3, padding: 2 },
+/// For checks: a convolution, and on each of its grids an own piece with its halo.
+struct Sample {
+    conv: Conv,
+    weight: Tensor,
+    fine: Source,
+    coarse: Source,
+}
+
+/// Visits samples in 1 to 3 dims with every option, with cuDNN and without.
+fn samples(trial: &mut Trial, visit: impl Fn(&mut Trial, &Sample) -> Result<()>) -> Result<()> {
+    /// A window's kernel, stride, dilation and padding, and where each grid is cut. The second piece is the own.
+    type Dim = ([usize; 4], &'static [usize], &'static [usize]);
+    const MANY: &[usize] = &[0, 1, 3, 4, 5, 6, 7];
+    let cases: [(&[Dim], [usize; 3]); 5] = [
+        (&[([3, 1, 1, 1], &[0, 1, 72, 73], &[0, 1, 72, 73])], [1, 67, 23]),
+        (
+            &[([3, 2, 1, 1], &[0, 3, 8, 9], &[1, 2, 4, 5]), ([2, 1, 3, 2], &[0, 0, 6], &[1, 1, 7])],
+            [2, 3, 2],
+        ),
+        (
+            &[
+                ([2, 2, 1, 0], &[0, 0, 4], &[0, 0, 2]),
+                ([3, 1, 1, 0], &[0, 2, 5], &[0, 1, 3]),
+                ([1, 3, 1, 1], &[0, 0, 5], &[0, 0, 3]),
+            ],
+            [1, 2, 3],
+        ),
+        (&[([1, 1, 1, 0], &[0, 0, 600], &[0, 0, 600])], [2, 1, 1]),
+        (&[([9, 1, 1, 4], MANY, MANY); 2], [1, 1, 1]),
     ];
-    let mut piece = |channels, block: Block| {
-        let values = trial.random(&[2, channels, block[0].len(), block[1].len()], dtype)?;
-        Result::<_>::Ok(Piece { block, values })
-    };
-    let fine = [piece(4, vec![1..4, 0..6])?, piece(4, vec![4..9, 0..6])?];
-    Ok((Conv { windows, groups: 2 }, fine, piece(6, vec![1..4, 1..7])?))
+    for (dtype, (dims, [groups, outputs, inputs])) in
+        FLOATS.into_iter().flat_map(|dtype| cases.map(|case| (dtype, case)))
+    {
+        let mut source = |cuts: Vec<&[usize]>, channels| {
+            let mut blocks = vec![Block::new()];
+            for cuts in &cuts {
+                let extend = |block: &Block| {
+                    Vec::from_iter(cuts.array_windows().map(|&[start, end]| {
+                        block.iter().cloned().chain(Some(start..end)).collect::<Block>()
+                    }))
+                };
+                blocks = blocks.iter().flat_map(extend).collect();
+            }
+            let piece = |block: Block| {
+                let dims = Vec::from_iter(
+                    [2, groups * channels].into_iter().chain(block.iter().map(|rows| rows.len())),
+                );
+                Ok(Piece { values: trial.random(&dims, dtype)?, block })
+            };
+            let pieces = blocks.into_iter().map(piece).collect::<Result<Vec<_>>>()?;
+            let is_own = |piece: &&Piece| {
+                piece.block.iter().zip(&cuts).all(|(rows, cuts)| *rows == (cuts[1]..cuts[2]))
+            };
+            Source::new(pieces.iter().find(is_own).expect("one of them").clone(), |_| {
+                Ok(|| Ok(pieces))
+            })
+        };
+        let fine = source(dims.iter().map(|dim| dim.1).collect(), inputs)?;
+        let coarse = source(dims.iter().map(|dim| dim.2).collect(), outputs)?;
+        let window = |&([kernel, stride, dilation, padding], ..): &Dim| Window {
+            kernel,
+            stride,
+            dilation,
+            padding,
+        };
+        let weight = Vec::from_iter(
+            [groups * outputs, inputs].into_iter().chain(dims.iter().map(|dim| dim.0[0])),
+        );
+        let conv = Conv { windows: dims.iter().map(window).collect(), groups };
+        let sample = Sample { conv, weight: trial.random(&weight, dtype)?, fine, coarse };
+        visit(trial, &sample)?;
+        trial.under(|own| Choices { cudnn: false, ..own }, |trial| visit(trial, &sample))?;
+    }
+    Ok(())
 }
 
-check!(Apply<'_>, |trial| {
-    for dtype in [DType::F32, DType::F64] {
-        let ((conv, fine, coarse), weight) =
-            (sample(trial, dtype)?, trial.random(&[6, 2, 3, 2], dtype)?);
-        let coarse = [coarse];
-        for (transposed, from, to) in [(false, &fine[..], &coarse[0]), (true, &coarse, &fine[1])] {
-            let (dims, bias) = (to.values.dims(), trial.random(&to.values.dims()[1..2], dtype)?);
-            let result = conv.apply(transposed, from, (&weight, Some(&bias)), (dims, &to.block))?;
+check!(Apply<'_>, |trial| samples(trial, |trial, Sample { conv, weight, fine, coarse }| {
+    for (transposed, from, Piece { block, values }) in
+        [(false, fine, &coarse.own), (true, coarse, &fine.own)]
+    {
+        let bias = trial.random(&values.dims()[1..2], weight.dtype())?;
+        for bias in [None, Some(&bias)] {
+            let result = conv.apply(transposed, from, (weight, bias), (values.dims(), block))?;
             trial.close(format_args!("transposed: {transposed}"), &result)?;
         }
     }
     Ok(())
-});
+}));
 
-check!(WeightGradient<'_>, |trial| {
-    [DType::F32, DType::F64].into_iter().try_for_each(|dtype| {
-        let (conv, fine, coarse) = sample(trial, dtype)?;
-        trial.close("in two groups", &conv.weight_gradient(&fine, &coarse, &[6, 2, 3, 2])?)
-    })
-});
+check!(WeightGradient<'_>, |trial| samples(
+    trial,
+    |trial, Sample { conv, weight, fine, coarse }| {
+        [weight.dtype(), accumulator(weight.dtype())].into_iter().try_for_each(|dtype| {
+            trial.close_in(
+                weight.dtype(),
+                "of a weight",
+                &conv.weight_gradient(fine, &coarse.own, weight.dims(), dtype)?,
+            )
+        })
+    }
+));

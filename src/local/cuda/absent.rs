@@ -4,7 +4,7 @@ use std::convert::Infallible;
 
 use candle_core::{DType, Device, Shape, Tensor};
 
-use super::{Argument, Gemm, Grid};
+use super::{Argument, Choices, Convolution, Gemm, Grid};
 use crate::error::{Error, Result};
 
 /// It has no values.
@@ -47,6 +47,11 @@ impl<'a> Gpu<'a> {
         gemm(&Gemm, bool) -> Result<()>;
         gemm_with_bias(&Gemm, &Tensor) -> Result<bool>;
         fft(&Tensor, bool) -> Result<()>;
+        choices() -> Choices;
+        choose(Choices) -> ();
+        cudnn() -> Option<usize>;
+        convolve(&Convolution, bool) -> Result<bool>;
+        table(Vec<i64>) -> Result<Tensor>;
     }
 }
 

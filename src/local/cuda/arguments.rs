@@ -57,6 +57,10 @@ impl Team {
         Self(if width > 1024 { THREADS } else { within_warp })
     }
 
+    pub fn size(self) -> usize {
+        self.0
+    }
+
     pub fn per_block(self) -> usize {
         THREADS / self.0
     }

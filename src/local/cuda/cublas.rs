@@ -5,7 +5,6 @@ use std::ptr::{from_ref, without_provenance_mut};
 
 use candle_core::cuda::cudarc::cublas::sys as blas;
 use candle_core::cuda::cudarc::cublaslt::{result as lt, sys};
-use candle_core::cuda::gemm_reduced_precision_f32;
 use candle_core::{DType, Tensor};
 
 use super::{Gemm, Gpu, Matrices, address, fault, origin};
@@ -16,14 +15,14 @@ const MOST_WORKSPACE: usize = 32 << 20;
 
 /// The element, compute and scale types of a dtype, in the bindings of either library.
 macro_rules! types {
-    ($sys:ident, $dtype:expr) => {{
+    ($sys:ident, $gpu:expr, $dtype:expr) => {{
         use $sys::cublasComputeType_t::*;
         use $sys::cudaDataType_t::*;
         match $dtype {
             DType::F64 => (CUDA_R_64F, CUBLAS_COMPUTE_64F, CUDA_R_64F),
             DType::BF16 => (CUDA_R_16BF, CUBLAS_COMPUTE_32F, CUDA_R_32F),
             DType::F16 => (CUDA_R_16F, CUBLAS_COMPUTE_32F, CUDA_R_32F),
-            _ if gemm_reduced_precision_f32() => {
+            _ if $gpu.allows_tf32() => {
                 (CUDA_R_32F, CUBLAS_COMPUTE_32F_FAST_TF32, CUDA_R_32F)
             }
             _ => (CUDA_R_32F, CUBLAS_COMPUTE_32F, CUDA_R_32F),
@@ -54,8 +53,8 @@ impl Gpu<'_> {
         use blas::cublasOperation_t::{CUBLAS_OP_N, CUBLAS_OP_T};
         let ([batch, m, n, k], [one, zero]) = (gemm.sizes()?, gemm.factors());
         let (Gemm { a, b, output }, (element, compute, _)) =
-            (gemm, types!(blas, gemm.a.tensor.dtype()));
-        let (of_output, ..) = types!(blas, output.dtype());
+            (gemm, types!(blas, self, gemm.a.tensor.dtype()));
+        let (of_output, ..) = types!(blas, self, output.dtype());
         let [of_a, of_b] = [a, b].map(|x| if x.transposed { CUBLAS_OP_T } else { CUBLAS_OP_N });
         self.cuda.cuda_stream().context().bind_to_thread().map_err(fault)?;
         // SAFETY: the sizes and strides are those of the tensors, which lie on the handle's stream.
@@ -96,7 +95,7 @@ impl Gpu<'_> {
         use sys::cublasLtMatmulPreferenceAttributes_t::*;
         let ([batch, m, n, k], [one, zero]) = (gemm.sizes()?, gemm.factors());
         let (Gemm { a, b, output }, (element, compute, scale)) =
-            (gemm, types!(sys, gemm.output.dtype()));
+            (gemm, types!(sys, self, gemm.output.dtype()));
         // The heuristic cannot be told of a bias that is less aligned than its vector loads.
         if batch > 1 || address(bias)? % 16 != 0 {
             return Ok(false);

@@ -20,6 +20,8 @@ use crate::error::{Error, Result};
 use crate::local::host::Buffer;
 
 const MOST_BLOCKS: usize = i32::MAX as usize;
+/// The bytes of shared memory that a kernel gets without asking. Every GPU allows 64 KiB.
+const DEFAULT_SHARED: usize = 48 << 10;
 
 /// What the CUDA form of a kernel runs on.
 pub(crate) struct Gpu<'a> {
@@ -134,6 +136,10 @@ impl<'a> Gpu<'a> {
         let stream = self.cuda.cuda_stream();
         let function = find(stream.context())?;
         stream.context().bind_to_thread().map_err(fault)?;
+        if grid.shared > DEFAULT_SHARED {
+            let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+            function.set_attribute(limit, grid.shared as i32).map_err(fault)?;
+        }
         // As one buffer with its size, which a list of pointers would not tell the driver.
         let size = size_of_val(&*words);
         let mut buffer: [*mut c_void; 5] = [

@@ -6,23 +6,30 @@
 mod address;
 mod arguments;
 mod batch;
+mod choices;
+mod convolution;
 mod gemm;
 mod map;
 
 pub(crate) use address::{address, origin};
 pub(crate) use arguments::{Argument, Grid, THREADS, Team, WARPS, fields, sized, typed};
 pub(crate) use batch::Batch;
+pub(crate) use choices::Choices;
+pub(crate) use convolution::{Convolution, Pass};
 pub(crate) use gemm::{Gemm, Matrices};
 
 cfg_select! {
     feature = "cuda" => {
+        mod chosen;
         mod cublas;
+        mod cudnn;
         mod cufft;
         mod driver;
         mod fault;
         #[cfg_attr(not(feature = "nccl"), expect(dead_code))]
         mod gate;
         mod gpu;
+        mod kept;
         mod library;
         mod modules;
         mod nvrtc;

@@ -1,19 +1,17 @@
 //! Convolutions and their transposes, in one to three dims. Each is the other's gradient.
 
-use std::ops::Range;
-
 use candle_core::{DType, Shape, Tensor};
 
 use crate::dispatch::{Backward, Cast, Handler, Keep, Op, Outputs, call, check_floats};
 use crate::error::{Result, ensure};
-use crate::local::conv::{self, Piece, Window};
+use crate::local::conv::{self, Piece, Source, Window};
 use crate::local::copy::reshape;
 use crate::local::dims::with_len;
-use crate::local::reduce::reduce;
+use crate::local::planes::Planes;
 use crate::register;
 use crate::rules::boundary::{Boundary, LIMIT};
 use crate::rules::{Fetch, follow, hull};
-use crate::sharding::{Along, Block, Placement, ReduceOp};
+use crate::sharding::{Along, Block, Placement};
 use crate::tensor::{ShardTensor, Spec};
 
 /// Convolves `[batch, channels, spatial dims..]` with a weight in PyTorch's layout, and adds a
@@ -99,10 +97,14 @@ impl Conv {
     }
 }
 
-/// This rank's term of a sum over all blocks of a grid.
-fn as_term(term: &Tensor, grid: &Spec) -> Result<ShardTensor> {
-    let spec = Spec::new(term.shape(), grid.dtype(), grid.mesh(), grid.sharding().terms())?;
-    ShardTensor::from_sums(term, spec)
+/// This rank's term of a sum over all blocks of a grid, which `term` gives in a dtype.
+fn as_term(
+    dims: &[usize],
+    grid: &Spec,
+    term: impl FnOnce(DType) -> Result<Tensor>,
+) -> Result<ShardTensor> {
+    let spec = Spec::new(dims, grid.dtype(), grid.mesh(), grid.sharding().terms())?;
+    ShardTensor::from_sums(&term(spec.local_dtype())?, spec)
 }
 
 fn block(spec: &Spec) -> Block {
@@ -113,34 +115,32 @@ fn own_piece(x: &ShardTensor) -> Piece {
     Piece { block: block(x.spec()), values: x.local.clone() }
 }
 
-/// The pieces of the fine grid that this rank's share of `result` needs, or of the coarse grid if
-/// `transposed`.
-fn fetch(
-    kernel: &conv::Conv,
-    transposed: bool,
-    x: &ShardTensor,
-    result: &Spec,
-) -> Result<Vec<Piece>> {
-    let mut pieces = vec![own_piece(x)];
+/// Begins to fetch what this rank's share of `result` needs of the fine grid, or of the coarse grid if
+/// `transposed`. The first dim that is split travels at once, and the others when the pieces are due.
+fn fetch(kernel: &conv::Conv, transposed: bool, x: &ShardTensor, result: &Spec) -> Result<Source> {
+    let mut fetches = Vec::new();
     for (index, window) in kernel.windows.iter().enumerate() {
-        let last = window.kernel - 1;
-        let reads = |row: usize| -> Range<i64> {
-            match transposed {
-                false => window.fine(row, 0)..window.fine(row, last) + 1,
-                true => window.coarse(row, last) as i64..window.coarse(row + 1, 0) as i64,
-            }
-        };
-        let fetch =
-            Fetch::new(x.spec(), result, 2 + index, Boundary::Zeros, |rows| hull(rows, reads))?;
-        for piece in std::mem::take(&mut pieces) {
-            for (rows, values) in fetch.pieces(&piece.values)? {
-                let mut block = piece.block.clone();
-                block[index] = rows;
-                pieces.push(Piece { block, values });
-            }
-        }
+        let reach = |rows| hull(rows, |row| window.reads(transposed, row));
+        let fetch = Fetch::new(x.spec(), result, 2 + index, Boundary::Zeros, reach)?;
+        fetches.extend(fetch.communicates().then_some((index, fetch)));
     }
-    Ok(pieces)
+    Source::new(own_piece(x), |own| {
+        let mut started =
+            fetches.first().map_or(Ok(None), |(_, fetch)| fetch.start(&own.values))?;
+        Ok(move || {
+            let mut pieces = vec![own];
+            for (index, fetch) in fetches {
+                for piece in std::mem::take(&mut pieces) {
+                    for (rows, values) in fetch.pieces(started.take(), &piece.values)? {
+                        let mut block = piece.block.clone();
+                        block[index] = rows;
+                        pieces.push(Piece { block, values });
+                    }
+                }
+            }
+            Ok(pieces)
+        })
+    })
 }
 
 impl Op for Conv {
@@ -211,32 +211,32 @@ impl Op for Conv {
         let (input, result) = self.place(x.spec(), weight.dims())?;
         let (g, kernel) = (g.moved(&result)?, self.kernel(weight.dims()));
         let transposed = self.transposed.is_some();
-        // Both halos come first, so that ranks wait for each other once.
-        let around_g = match backward.needs(0) || (transposed && backward.needs(1)) {
-            true => fetch(&kernel, !transposed, &g, &input)?,
-            false => Vec::new(),
-        };
-        let (fine, coarse) = match backward.needs(1).then(|| x.moved(&input)).transpose()? {
-            Some(x) if transposed => (around_g.clone(), own_piece(&x)),
-            Some(x) => (fetch(&kernel, false, &x, &result)?, own_piece(&g)),
-            None => (Vec::new(), own_piece(&g)),
+        // Both halos leave first, so that ranks wait for each other once.
+        let needs_halo = backward.needs(0) || (transposed && backward.needs(1));
+        let around_g = needs_halo.then(|| fetch(&kernel, !transposed, &g, &input)).transpose()?;
+        let of_weight = match backward.needs(1).then(|| x.moved(&input)).transpose()? {
+            Some(x) if transposed => around_g.clone().zip(Some(own_piece(&x))),
+            Some(x) => Some((fetch(&kernel, false, &x, &result)?, own_piece(&g))),
+            None => None,
         };
         backward.each(|index| {
             let dims = backward.spec(index)?.dims();
-            let term = match index {
-                0 => {
+            match (index, &around_g, &of_weight) {
+                (0, Some(around_g), _) => {
                     let target = (input.local_shape().dims(), &block(&input));
                     let weights = (&weight.replicated()?.local, None);
-                    let share = kernel.apply(!transposed, &around_g, weights, target)?;
-                    return ShardTensor::from_share(share, input.clone());
+                    ShardTensor::from_share(
+                        kernel.apply(!transposed, around_g, weights, target)?,
+                        input.clone(),
+                    )
                 }
-                1 => kernel.weight_gradient(&fine, &coarse, dims)?,
+                (1, _, Some((fine, coarse))) => {
+                    as_term(dims, &input, |dtype| kernel.weight_gradient(fine, coarse, dims, dtype))
+                }
                 _ => {
-                    let sums = crate::local::planes::total(&g.local)?;
-                    reshape(&reduce(&sums, &[0], ReduceOp::Sum, 1.)?, dims)?
+                    as_term(dims, &input, |_| reshape(&Planes::new(&g.local, true)?.total()?, dims))
                 }
-            };
-            as_term(&term, &input)
+            }
         })
     }
 
@@ -250,9 +250,9 @@ fn by_halo(op: &Conv, inputs: &[&ShardTensor]) -> Result<Outputs> {
     let bias = inputs.get(2).map(|bias| bias.replicated()).transpose()?.map(|bias| bias.local);
     let ((input, result), kernel) =
         (op.place(inputs[0].spec(), weight.dims())?, op.kernel(weight.dims()));
-    let pieces = fetch(&kernel, transposed, &inputs[0].moved(&input)?, &result)?;
+    let source = fetch(&kernel, transposed, &inputs[0].moved(&input)?, &result)?;
     let target = (result.local_shape().dims(), &block(&result));
-    let share = kernel.apply(transposed, &pieces, (&weight, bias.as_ref()), target)?;
+    let share = kernel.apply(transposed, &source, (&weight, bias.as_ref()), target)?;
     Ok(ShardTensor::from_share(share, result)?.into())
 }
 
@@ -298,8 +298,8 @@ register!(Handler::<ConvWeightGradient>::new("halo", |op, inputs| {
     let (input, result) = op.of.place(inputs[0].spec(), dims)?;
     let (x, g) = (inputs[0].moved(&input)?, inputs[1].moved(&result)?);
     let (fine, coarse) = if op.of.transposed.is_some() { (g, x) } else { (x, g) };
-    let pieces = fetch(&kernel, false, &fine, coarse.spec())?;
-    Ok(as_term(&kernel.weight_gradient(&pieces, &own_piece(&coarse), dims)?, &input)?.into())
+    let (fine, coarse) = (fetch(&kernel, false, &fine, coarse.spec())?, own_piece(&coarse));
+    Ok(as_term(dims, &input, |dtype| kernel.weight_gradient(&fine, &coarse, dims, dtype))?.into())
 }));
 
 macro_rules! methods {

@@ -1,4 +1,4 @@
-//! Group, instance and batch norm. Only tables with a number for each plane travel.
+//! Group, instance and batch norm. Only tables with a number for each plane or channel travel.
 //!
 //! A first pass finds a center near the mean, and a second sums deviations from that. So the
 //! statistics keep their digits however far from zero the values are.
@@ -7,10 +7,11 @@ use candle_core::Tensor;
 
 use crate::dispatch::{Backward, Handler, Keep, Op, Outputs, call, call_many, check_floats};
 use crate::error::{Error, Result, ensure};
-use crate::local::cast::{cast, widen};
+use crate::local::binary::Binary;
+use crate::local::cast::widen;
 use crate::local::copy::contiguous;
 use crate::local::number::accumulator;
-use crate::local::planes::{self, Centered};
+use crate::local::planes::Planes;
 use crate::ops::standardize::Standardized;
 use crate::register;
 use crate::sharding::Along;
@@ -36,90 +37,92 @@ pub struct BatchNorm {
     pub eps: f64,
 }
 
-/// An input, in the dtype in which it is summed, and the planes that share their statistics.
-struct Planes {
+/// An input, and the planes that share their statistics.
+struct Input {
     spec: Spec,
-    values: Tensor,
-    /// Of `[batch, channels]`, split as the input is.
-    table: Spec,
+    planes: Planes,
     /// The groups in a sample, or else each channel runs through the batch.
     groups: Option<usize>,
 }
 
-/// Tables. The mean is `center + offset`.
+/// The tables of [`Planes`], summed over all that shares an entry's statistics.
 #[derive(Clone)]
 struct Statistics {
-    center: ShardTensor,
-    offset: ShardTensor,
-    variance: ShardTensor,
+    sums: ShardTensor,
+    moments: ShardTensor,
 }
 
-impl Planes {
-    fn new(x: &ShardTensor, groups: Option<usize>) -> Result<Self> {
-        let x = x.reduced()?;
-        let values = contiguous(&widen(&x.local)?)?;
-        let spatial =
-            |along: &Along| along.sharded().filter(|&(dim, _)| dim > 1).map(|_| Along::REPLICATE);
-        let table = Spec::new(&x.dims()[..2], values.dtype(), x.mesh(), x.sharding().map(spatial))?;
-        Ok(Self { spec: x.spec, values, table, groups })
+impl Input {
+    fn new(x: &ShardTensor, groups: Option<usize>, eps: f64) -> Result<Self> {
+        let (x, dims) = (x.reduced()?, x.dims());
+        let mut planes = Planes::new(&x.local, groups.is_none())?;
+        let count =
+            groups.map_or(dims[0], |groups| dims[1] / groups) * dims[2..].iter().product::<usize>();
+        (planes.count, planes.eps) = (count.max(1) as f64, eps);
+        Ok(Self { spec: x.spec, planes, groups })
     }
 
-    /// The table of sums over whole planes, from those over this rank's part of them.
+    /// Tables of sums over whole entries, from those over this rank's part of them.
     fn summed(&self, terms: Tensor) -> Result<ShardTensor> {
-        let spatial =
-            |along: &Along| along.sharded().filter(|&(dim, _)| dim > 1).map(|_| Along::SUM);
-        let spec = self.table.with_sharding("norm", self.spec.sharding().map(spatial))?;
+        let sharding = self.spec.sharding().map(|along| {
+            let (dim, split) = along.sharded()?;
+            let stays = dim == 1 || (dim == 0 && self.groups.is_some());
+            Some(if stays { Along::shard(dim + 1, split.clone()) } else { Along::SUM })
+        });
+        let rows = if self.groups.is_some() { self.spec.dims()[0] } else { 1 };
+        let dims = (terms.dims()[0], rows, self.spec.dims()[1]);
+        let spec = Spec::new(dims, terms.dtype(), self.spec.mesh(), sharding)?;
         ShardTensor::from_share(terms, spec)?.reduced()
     }
 
-    /// For each plane, the mean over all that share its statistics, from their sums.
-    fn mean(&self, sums: &ShardTensor) -> Result<ShardTensor> {
-        let (batch, channels) = sums.dims2()?;
-        let (sums, dim) = match self.groups {
-            Some(groups) => (sums.reshape((batch, groups, channels / groups))?, 2),
-            None => (sums.clone(), 0),
+    /// For each entry, the sum over its group.
+    fn grouped(&self, tables: ShardTensor) -> Result<ShardTensor> {
+        let (count, rows, channels) = tables.dims3()?;
+        let sums = match self.groups {
+            Some(groups) if groups < channels => {
+                let parts = tables.reshape((count, rows, groups, channels / groups))?;
+                let sums = parts.sum_keepdim(3)?.reduced()?.broadcast_as(parts.shape())?;
+                sums.moved(parts.spec())?.reshape(tables.shape())?.moved(tables.spec())?
+            }
+            _ => tables,
         };
-        let count = sums.dims()[dim] * self.spec.dims()[2..].iter().product::<usize>();
-        let mean = (sums.sum_keepdim(dim)?.reduced()? / count.max(1) as f64)?;
-        mean.broadcast_as(sums.shape())?
-            .moved(sums.spec())?
-            .reshape((batch, channels))?
-            .moved(&self.table)
+        ShardTensor::from_share(contiguous(&sums.local)?, sums.spec)
     }
 
-    /// A number for each channel, as a table.
-    fn of_channels(&self, vector: &ShardTensor) -> Result<ShardTensor> {
-        vector.to_dtype(self.table.dtype())?.broadcast_as(self.table.shape())?.moved(&self.table)
+    /// This rank's part of a number for each channel, in the dtype of the tables.
+    fn of_channels(&self, vector: &ShardTensor) -> Result<Tensor> {
+        let sharding = self.spec.sharding().map(|along| {
+            let split =
+                along.sharded().filter(|&(dim, _)| dim == 1).map(|(_, split)| split.clone());
+            Some(split.map_or(Along::REPLICATE, |split| Along::shard(0, split)))
+        });
+        widen(&vector.redistribute(&sharding)?.local)
     }
 
-    fn around(&self, center: &ShardTensor) -> Centered {
-        Centered { planes: self.values.clone(), center: center.local.clone() }
+    /// Works the statistics out, unless they were `saved`.
+    fn measure(&mut self, saved: Option<&Statistics>) -> Result<Statistics> {
+        let sums = match saved {
+            Some(saved) => saved.sums.clone(),
+            None => self.grouped(self.summed(self.planes.total()?)?)?,
+        };
+        self.planes.sums = Some(sums.local.clone());
+        let moments = match saved {
+            Some(saved) => saved.moments.clone(),
+            None => self.grouped(self.summed(self.planes.moments(None)?)?)?,
+        };
+        self.planes.moments = Some(moments.local.clone());
+        Ok(Statistics { sums, moments })
     }
 
-    fn statistics(&self) -> Result<Statistics> {
-        let center = self.mean(&self.summed(planes::total(&self.values)?)?)?;
-        let [first, second] = planes::moments(self.around(&center), self.around(&center))?;
-        let offset = self.mean(&self.summed(first)?)?;
-        let variance = self.mean(&self.summed(second)?)?.sub(&offset.sqr()?)?.relu()?;
-        Ok(Statistics { center, offset, variance })
+    fn normalize(
+        &mut self,
+        weight: &ShardTensor,
+        bias: &ShardTensor,
+    ) -> Result<(ShardTensor, Statistics)> {
+        let statistics = self.measure(None)?;
+        let y = self.planes.normalize(&self.of_channels(weight)?, &self.of_channels(bias)?)?;
+        Ok((ShardTensor::from_share(y, self.spec.clone())?, statistics))
     }
-
-    fn mix(&self, shift: &ShardTensor, terms: Vec<(Centered, Tensor)>) -> Result<ShardTensor> {
-        let share = cast(&planes::mix(&shift.local, terms)?, self.spec.dtype())?;
-        ShardTensor::from_share(share, self.spec.clone())
-    }
-}
-
-fn normalize(
-    inputs: &[&ShardTensor],
-    groups: Option<usize>,
-    eps: f64,
-) -> Result<(ShardTensor, Statistics)> {
-    let x = Planes::new(inputs[0], groups)?;
-    let statistics = x.statistics()?;
-    let scale = x.of_channels(inputs[1])?.div(&(&statistics.variance + eps)?.sqrt()?)?;
-    let shift = x.of_channels(inputs[2])?.sub(&statistics.offset.mul(&scale)?)?;
-    Ok((x.mix(&shift, vec![(x.around(&statistics.center), scale.local)])?, statistics))
 }
 
 fn gradients(
@@ -130,23 +133,20 @@ fn gradients(
     if backward.is_recorded() {
         return composed_gradients(backward, groups, eps);
     }
-    let x = Planes::new(backward.input(0)?, groups)?;
-    let Statistics { center, offset, variance } =
-        backward.saved().cloned().map_or_else(|| x.statistics(), Ok)?;
-    let scale = (variance + eps)?.sqrt()?.recip()?;
-    let (g, zero) = (widen(&backward.grad()?.moved(&x.spec)?.local)?, center.zeros_like()?);
-    let g = Centered { planes: g, center: zero.local };
-    let [of_bias, of_weight] = planes::moments(g.clone(), x.around(&center))?;
-    let of_bias = x.summed(of_bias)?;
-    let of_weight = x.summed(of_weight)?.sub(&offset.mul(&of_bias)?)?.mul(&scale)?;
+    let mut x = Input::new(backward.input(0)?, groups, eps)?;
+    x.measure(backward.saved())?;
+    let g = contiguous(&backward.grad()?.moved(&x.spec)?.local)?;
+    let moments = x.summed(x.planes.moments(Some(&g))?)?;
+    let of_affine = if moments.dims()[1] == 1 { moments.squeeze(1)? } else { moments.sum(1)? };
     backward.each(|input| {
         if input > 0 {
-            return [&of_weight, &of_bias][input - 1].sum(0)?.to_dtype(x.spec.dtype());
+            return of_affine.get(2 - input)?.to_dtype(x.spec.dtype());
         }
         let weight = x.of_channels(backward.input(1)?)?;
-        let tilt = x.mean(&weight.mul(&of_weight)?)?.mul(&scale.sqr()?)?.neg()?;
-        let shift = x.mean(&weight.mul(&of_bias)?)?.mul(&scale)?.add(&offset.mul(&tilt)?)?.neg()?;
-        x.mix(&shift, vec![(g.clone(), weight.mul(&scale)?.local), (x.around(&center), tilt.local)])
+        let weighted =
+            Binary::Mul.apply(&moments.local, &weight.broadcast_as(moments.local.shape())?)?;
+        let sums = x.grouped(ShardTensor::from_share(weighted, moments.spec.clone())?)?;
+        ShardTensor::from_share(x.planes.gradient(&g, &weight, &sums.local)?, x.spec.clone())
     })
 }
 
@@ -236,15 +236,20 @@ impl Op for BatchNorm {
 }
 
 fn by_groups(op: &GroupNorm, inputs: &[&ShardTensor]) -> Result<Outputs> {
-    let (y, statistics) = normalize(inputs, Some(op.groups), op.eps)?;
+    let (y, statistics) =
+        Input::new(inputs[0], Some(op.groups), op.eps)?.normalize(inputs[1], inputs[2])?;
     Ok(Outputs::from(y).save(statistics))
 }
 
 fn by_channels(op: &BatchNorm, inputs: &[&ShardTensor]) -> Result<Outputs> {
-    let (y, statistics) = normalize(inputs, None, op.eps)?;
-    let of_channels = |table: &ShardTensor| table.max(0)?.reduced()?.to_dtype(y.dtype());
-    let mean = of_channels(&statistics.center.add(&statistics.offset)?)?;
-    let variance = of_channels(&statistics.variance)?;
+    let mut x = Input::new(inputs[0], None, op.eps)?;
+    let (y, statistics) = x.normalize(inputs[1], inputs[2])?;
+    let [center, moments] =
+        [&statistics.sums, &statistics.moments].map(|sums| sums.squeeze(1)? / x.planes.count);
+    let (center, moments) = (center?.get(0)?, moments?);
+    let offset = moments.get(0)?;
+    let mean = center.add(&offset)?.to_dtype(y.dtype())?;
+    let variance = moments.get(1)?.sub(&offset.sqr()?)?.relu()?.to_dtype(y.dtype())?;
     Ok(Outputs::from([y, mean, variance]).save(statistics))
 }
 

@@ -91,6 +91,26 @@ fn neighbors_keeps_its_budget() {
     ]);
 }
 
+#[test]
+#[ignore = "needs the emulator"]
+fn grids_and_sequences_keep_their_budgets() {
+    let budgets = [
+        (Job::UNet, 270, 6_600_000),
+        (Job::Transolver, 205, 21 * MB),
+        (Job::Attention, 20, 5_200_000),
+    ];
+    for (job, launches, bytes) in budgets {
+        let counts = steady(&format!("{job:?}"), |mesh| job.prepare(Size::Small, DType::F32, mesh));
+        assert_within([
+            ("launches", counts.launches, launches),
+            ("bytes allocated", counts.allocated, bytes),
+            ("uploads", counts.uploads, 10),
+            ("downloads", counts.downloads, 2),
+        ]);
+        assert_eq!(counts.plans, 0);
+    }
+}
+
 /// The second loss also shows that the gradients agree.
 #[test]
 fn a_users_meshgraphnet_has_the_losses_of_ours_on_the_cpu() {

@@ -18,6 +18,7 @@ pub struct Counts {
     pub transfers: u64,
     pub reductions: u64,
     pub overlapped: u64,
+    pub plans: u64,
 }
 
 impl Counts {
@@ -47,6 +48,7 @@ impl Counts {
             transfers: after.transfers - before.transfers,
             reductions: after.reductions - before.reductions,
             overlapped: after.overlapped - before.overlapped,
+            plans: after.plans - before.plans,
         })
     }
 }

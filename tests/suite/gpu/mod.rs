@@ -2,6 +2,7 @@
 
 mod budgets;
 mod counts;
+mod grids;
 mod kernels;
 mod rows;
 mod search;

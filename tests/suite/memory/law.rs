@@ -7,6 +7,7 @@ use shardtensor::Placement::{Replicate, Shard};
 use shardtensor::candle::DType::{F64, I64};
 use shardtensor::graph::{Aggregation, Graph};
 use shardtensor::nn::{self, AdamW, GatConv, LayerNorm, MeshGraphBlock, Optimizer, Param, Weights};
+use shardtensor::ops::AttentionOptions;
 use shardtensor::search::{Method, SearchOptions};
 use shardtensor::{Mesh, Result, ShardTensor, World, grad, trace};
 
@@ -53,6 +54,11 @@ impl Inputs {
             graph: Graph::from_edges(&nodes.roll(1, 0)?, &nodes, rows)?,
             mesh,
         })
+    }
+
+    fn masks(&self) -> Result<AttentionOptions> {
+        let padding = self.image.detach().max(3)?.max(1)?.lt(0.5)?;
+        Ok(AttentionOptions::new().key_padding(&padding).dropout(0.1))
     }
 
     fn weights(&self) -> Weights<'static> {
@@ -197,7 +203,8 @@ fn all_programs() -> Vec<(&'static str, Program)> {
             i.image.group_norm(2, None, None, 1e-5),
             i.image.batch_norm(None, None, 1e-5),
             i.x.rfft(0),
-            i.image.scaled_dot_product_attention(&i.image, &i.image, true, None)
+            i.image.scaled_dot_product_attention(&i.image, &i.image, true, None),
+            i.image.scaled_dot_product_attention_with(&i.image, &i.image, &i.masks()?)
         ),
         &programs!(
             |i| i.graph.gather_sources(&i.x),

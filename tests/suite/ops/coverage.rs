@@ -424,6 +424,14 @@ fn sequences(coverage: &mut Coverage) {
         .check("attention", &x, |x| x[0].scaled_dot_product_attention(&x[1], &x[2], false, None));
     coverage
         .check("causal", &x, |x| x[0].scaled_dot_product_attention(&x[1], &x[2], true, Some(2.)));
+    coverage.check("masked", &x, |x| {
+        let bias = x[1].narrow(1, 0, 1)?.narrow(3, 0, 1)?.t()?;
+        x[0].scaled_dot_product_attention_with(
+            &x[1],
+            &x[2],
+            &shardtensor::ops::AttentionOptions::new().mask(&bias),
+        )
+    });
     let x = samples(&[&[3, 5, 4], &[3, 4, 2]]);
     coverage.check("rfftn", &x[..1], |x| x[0].rfftn(&[0, 2, 1]));
     coverage.check("irfftn", &x[1..], |x| x[0].irfftn(4, &[0, 1]));
