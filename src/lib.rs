@@ -43,6 +43,15 @@ pub use sharding::{Placement, ReduceOp, Sharding, Split};
 pub use tensor::{PendingRows, Route, RowStore, ShardTensor, Spec};
 pub use world::{Job, Launcher, Mesh, World, exit_code, launch};
 
+pub mod geometry {
+    //! Signed distance to a surface, and samples of clouds and surfaces. Results have the same bits on any ranks.
+
+    pub use crate::ops::geometry::{
+        Distances, FarthestOptions, FarthestPoints, SignedDistance, Surface, SurfacePoints,
+        VoxelPoints, farthest_points, signed_distance, surface_points, voxel_points,
+    };
+}
+
 pub mod search {
     //! Exact neighbor search: [`ShardTensor::knn`](crate::ShardTensor::knn),
     //! [`ShardTensor::radius`](crate::ShardTensor::radius), and a [`SearchIndex`] for many calls.
@@ -64,6 +73,7 @@ pub mod search {
 #[doc = include_str!("../docs/datasets.md")]
 #[doc = include_str!("../docs/embedding.md")]
 #[doc = include_str!("../docs/formats.md")]
+#[doc = include_str!("../docs/geometry.md")]
 #[doc = include_str!("../docs/gradients.md")]
 #[doc = include_str!("../docs/grids.md")]
 #[doc = include_str!("../docs/handlers.md")]

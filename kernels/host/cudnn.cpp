@@ -140,6 +140,7 @@ Status describe(Array* array, Type type, int rank, const int* dims) {
 
 #define ENTRY extern "C"
 ENTRY size_t cudnnGetVersion() { return 91300; }
+ENTRY size_t cudnnGetCudartVersion() { return 13000; }
 ENTRY int cudnnCreate(void** handle) { return emulator::context ? (*handle = new Handle{emulator::context}, SUCCESS) : NOT_INITIALIZED; }
 ENTRY int cudnnSetStream(void* handle, CUstream_st* stream) { return ((Handle*)handle)->stream = stream, SUCCESS; }
 

@@ -52,6 +52,15 @@ enum Shape {
     },
 }
 
+/// What a cell is to a surface.
+pub(super) enum Area {
+    None,
+    /// The points around it.
+    Ring(Vec<i64>),
+    Strip,
+    Solid,
+}
+
 /// The faces of the polyhedron that a list starts with, and the rest of the list. A polyhedron is
 /// the number of its faces, and then each face's number of points and the points.
 pub(super) fn faces_of(list: &[i64]) -> Option<(Vec<&[i64]>, &[i64])> {
@@ -150,6 +159,20 @@ impl CellKind {
         match self.shape() {
             Some(Shape::Linear { points, .. } | Shape::Quadratic { points, .. }) => &cell[..points],
             _ => cell,
+        }
+    }
+
+    /// The area of a checked cell.
+    pub fn area(self, cell: &[i64]) -> Area {
+        match self.0 {
+            0..=4 | 21 => Area::None,
+            6 => Area::Strip,
+            5 | 7..=9 | 22 | 23 | 28 | 34 => {
+                let mut ring = Vec::new();
+                self.for_each_side(cell, |from, _| ring.push(from));
+                Area::Ring(ring)
+            }
+            _ => Area::Solid,
         }
     }
 

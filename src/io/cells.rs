@@ -163,7 +163,7 @@ impl Cells {
     }
 
     /// Gives `take` each of the caller's cells.
-    fn for_each(&self, mut take: impl FnMut(CellKind, &[i64])) -> Result<()> {
+    pub(super) fn for_each(&self, mut take: impl FnMut(CellKind, &[i64])) -> Result<()> {
         let corners: Vec<i64> = self.corners.to_local()?.to_vec1()?;
         let ends: Vec<i64> = self.ends.to_local()?.to_vec1()?;
         let (first, mut start) = (ends.last().map_or(0, |&end| end as usize - corners.len()), 0);

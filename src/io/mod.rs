@@ -29,6 +29,7 @@ mod options;
 mod output;
 mod read_ahead;
 mod team;
+mod triangles;
 mod write;
 
 pub use cells::Cells;
@@ -37,4 +38,5 @@ pub use edges::Edges;
 pub use options::{DecimalMark, ReadOptions};
 
 pub(crate) use read_ahead::{ReadAhead, Requests};
+pub use triangles::Triangles;
 pub use write::{write_safetensors, write_vtu};

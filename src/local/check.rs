@@ -149,16 +149,24 @@ impl Trial {
         self.keep(case, result, rounding(result.dtype()))
     }
 
-    /// Keeps a result whose terms may each have been rounded to `dtype`, as for tensor cores.
+    /// Keeps a result whose terms may each have been rounded to `dtype`, as for tensor cores. In 16 bits, any
+    /// element is then as uncertain as the largest.
     pub fn close_in(&mut self, dtype: DType, case: impl Display, result: &Tensor) -> Result<()> {
-        self.keep(case, result, 2. * rounding(dtype))
+        self.keep(case, result, rounding(dtype))?;
+        self.results.last_mut().expect("just kept").is_of_largest = dtype.size_in_bytes() < 4;
+        Ok(())
     }
 
     fn keep(&mut self, case: impl Display, result: &Tensor, tolerance: f64) -> Result<()> {
         let case = format!("{case}, {} {:?}", result.dtype().as_str(), result.dims());
         let mut values = result.clone();
         values.move_to(&Device::Cpu)?;
-        self.results.push(Outcome { case, tolerance, values: values.contiguous()? });
+        self.results.push(Outcome {
+            case,
+            tolerance,
+            is_of_largest: false,
+            values: values.contiguous()?,
+        });
         Ok(())
     }
 }
@@ -184,6 +192,7 @@ fn ordinary(uniform: f64, dtype: DType) -> f64 {
 struct Outcome {
     case: String,
     tolerance: f64,
+    is_of_largest: bool,
     values: Tensor,
 }
 
@@ -209,7 +218,8 @@ impl Outcome {
         // A sum whose terms cancel is as uncertain as one of the usual size.
         let mut sizes: Vec<_> = expected.iter().map(|x| x.abs()).filter(|&x| x < 1e6).collect();
         sizes.sort_by(f64::total_cmp);
-        let usual = sizes.get(sizes.len() * 3 / 4).unwrap_or(&0.);
+        let usual = if self.is_of_largest { sizes.last() } else { sizes.get(sizes.len() * 3 / 4) }
+            .unwrap_or(&0.);
         Ok(first_unlike(&found, &expected, |a, b| {
             let is_close = b.is_finite() && (a - b).abs() <= self.tolerance * (b.abs() + usual);
             a.to_bits() == b.to_bits()

@@ -28,7 +28,7 @@ impl DeviceKind {
         match self {
             Self::Cpu => Ok(Device::Cpu),
             Self::Cuda => super::cuda::open(slot)
-                .inspect(|device| Gpu::of(device).iter().for_each(|gpu| gpu.choose(choices))),
+                .inspect(|device| Gpu::of(device).iter().for_each(|gpu| gpu.begin(choices))),
         }
     }
 }

@@ -1,5 +1,8 @@
 //! Multi-head self-attention.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use super::layers::Linear;
 use super::module::Module;
 use super::weights::Weights;
@@ -15,6 +18,7 @@ pub struct SelfAttention {
     output: Linear,
     head_width: usize,
     causal: bool,
+    training: Arc<AtomicBool>,
 }
 
 impl SelfAttention {
@@ -39,7 +43,13 @@ impl SelfAttention {
         let layer = |name, heads| Linear::new(width, heads * head_width, &weights.pp(name));
         let inputs =
             [layer("q_proj", heads)?, layer("k_proj", key_heads)?, layer("v_proj", key_heads)?];
-        Ok(Self { inputs, output: layer("out_proj", heads)?, head_width, causal: false })
+        Ok(Self {
+            inputs,
+            output: layer("out_proj", heads)?,
+            head_width,
+            causal: false,
+            training: weights.training.clone(),
+        })
     }
 
     /// Sets whether a token sees only itself and those before it.
@@ -49,7 +59,10 @@ impl SelfAttention {
     }
 
     /// [`forward`](Module::forward) with a mask, key padding or dropout. It is causal if either the layer or
-    /// the options are.
+    /// the options are, and drops weights only during [training](Weights::set_training).
+    ///
+    /// A mask hides where it is 0, which is the reverse of `attn_mask` in PyTorch's `MultiheadAttention`. One for
+    /// each sample is `[batch, 1, queries, keys]`.
     #[track_caller]
     pub fn forward_with(&self, x: &ShardTensor, options: &AttentionOptions) -> Result<ShardTensor> {
         let (batch, tokens, _) = x.dims3()?;
@@ -58,7 +71,10 @@ impl SelfAttention {
             flat.reshape((batch, tokens, flat.dims()[2] / self.head_width, self.head_width))?
                 .transpose(1, 2)
         };
-        let options = options.clone().causal(self.causal || options.causal);
+        let mut options = options.clone().causal(self.causal || options.causal);
+        if !self.training.load(Ordering::Relaxed) {
+            options = options.dropout(0.);
+        }
         let y = heads(0)?.scaled_dot_product_attention_with(&heads(1)?, &heads(2)?, &options)?;
         self.output.forward(&y.transpose(1, 2)?.flatten_from(2)?)
     }

@@ -17,6 +17,7 @@ mod faults;
 #[cfg(feature = "formats")]
 mod files;
 mod floors;
+mod geometry;
 #[cfg(feature = "cuda")]
 mod gpu;
 mod graphs;

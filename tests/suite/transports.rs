@@ -17,6 +17,8 @@ const PORTABLE: &[&str] = &[
     "redistribution::",
     "search::properties",
     "search::bisection",
+    "geometry::distance::it_is",
+    "geometry::sampling::farthest",
     "grids::convolutions::any",
     "grids::fourier::transforms",
 ];

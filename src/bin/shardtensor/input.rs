@@ -3,9 +3,10 @@
 use std::path::Path;
 
 use clap::{Args, ValueEnum};
-use shardtensor::io::{DataFile, DecimalMark, ReadOptions};
-use shardtensor::{Result, World};
+use shardtensor::io::{DataFile, DecimalMark, ReadOptions, Triangles};
+use shardtensor::{Error, Result, ShardTensor, World};
 
+use crate::extent::Extent;
 use crate::progress::tell;
 
 #[derive(Args, Clone)]
@@ -41,5 +42,44 @@ impl Input {
             tell(world, format_args!("note: {}: {note}", path.display()));
         }
         Ok(file)
+    }
+
+    /// A file with its points. If some are not finite, it warns of what becomes of them.
+    pub fn cloud(&self, path: &Path, world: &World, fate: &str) -> Result<(DataFile, ShardTensor)> {
+        let file = self.open(path, world, ReadOptions::new())?;
+        let cloud =
+            self.tensor.as_ref().map_or_else(|| file.points(), |name| file.points_named(name))?;
+        let (count, all, path) = (Extent::of(&cloud)?.non_finite, cloud.dim(0)?, path.display());
+        if count > 0 {
+            tell(
+                world,
+                format_args!("warning: {path}: {count} of {all} rows are non-finite; {fate}"),
+            );
+        }
+        Ok((file, cloud))
+    }
+
+    /// The vertices and the triangles of a surface.
+    pub fn surface(path: &Path, world: &World) -> Result<(ShardTensor, Triangles)> {
+        let plain = Self { columns: Vec::new(), decimal_mark: None, tensor: None };
+        let (file, name) = (plain.open(path, world, ReadOptions::new())?, path.display());
+        let vertices = file.points()?;
+        let triangles = file.cells()?.triangles(&vertices).map_err(|error| match error {
+            Error::Invalid { .. } => Error::invalid("mesh", format!("{name}: {error}")),
+            other => other,
+        })?;
+        if triangles.cells.elem_count() == 0 {
+            return Err(Error::invalid("mesh", format!("{name}: there are no faces")));
+        }
+        if triangles.skipped > 0 {
+            tell(
+                world,
+                format_args!(
+                    "note: {name}: {} cells are points or lines, and are left out",
+                    triangles.skipped
+                ),
+            );
+        }
+        Ok((vertices, triangles))
     }
 }

@@ -10,6 +10,8 @@ mod output;
 mod partition;
 mod progress;
 mod radius;
+mod sample;
+mod sdf;
 mod search;
 
 use std::fmt::Display;
@@ -36,6 +38,10 @@ enum Command {
     Partition(partition::Partition),
     /// Finds all neighbors within a distance of each query
     Radius(radius::Radius),
+    /// Picks points of a cloud, or draws points on a surface
+    Sample(sample::Sample),
+    /// Finds the signed distance of each point from a surface
+    Sdf(sdf::Sdf),
 }
 
 /// The options of every subcommand.
@@ -89,5 +95,7 @@ fn main() -> ExitCode {
         Command::Knn(command) => command.run(),
         Command::Partition(command) => command.run(),
         Command::Radius(command) => command.run(),
+        Command::Sample(command) => command.run(),
+        Command::Sdf(command) => command.run(),
     })
 }

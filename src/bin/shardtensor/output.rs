@@ -41,3 +41,16 @@ pub fn check_safetensors(output: &Path) -> Result<()> {
     }
     Ok(())
 }
+
+/// Whether a name ends in `.vtu`. Otherwise it must end in `.safetensors`.
+pub fn is_vtu(output: &Path) -> Result<bool> {
+    match output.extension().map(|extension| extension.to_ascii_lowercase()) {
+        Some(extension) if extension == "vtu" || extension == "safetensors" => {
+            Ok(extension == "vtu")
+        }
+        _ => Err(Error::invalid(
+            "output",
+            format!("{}: must end in .safetensors or .vtu", output.display()),
+        )),
+    }
+}

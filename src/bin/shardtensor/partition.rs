@@ -11,7 +11,7 @@ use shardtensor::{Error, Result, ShardTensor, World, partition};
 
 use crate::Job;
 use crate::input::Input;
-use crate::output::check_output;
+use crate::output::{check_output, is_vtu};
 use crate::progress::{stage, tell};
 
 #[derive(clap::Args)]
@@ -55,17 +55,7 @@ struct Report {
 impl Partition {
     pub fn run(&self) -> Result<()> {
         check_output(&self.output, [&self.file])?;
-        let as_vtu = match self.output.extension().map(|extension| extension.to_ascii_lowercase()) {
-            Some(extension) if extension == "vtu" || extension == "safetensors" => {
-                extension == "vtu"
-            }
-            _ => {
-                return Err(Error::invalid(
-                    "output",
-                    format!("{}: must end in .safetensors or .vtu", self.output.display()),
-                ));
-            }
-        };
+        let as_vtu = is_vtu(&self.output)?;
         self.job.run(|world| self.divide(world, as_vtu))
     }
 

@@ -6,15 +6,14 @@ use std::path::{Path, PathBuf};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use serde::Serialize;
 use shardtensor::candle::{DType, Tensor};
-use shardtensor::io::{ReadOptions, write_safetensors};
+use shardtensor::io::write_safetensors;
 use shardtensor::search::{Method, SearchOptions};
 use shardtensor::{ReduceOp, Result, ShardTensor, World};
 
 use crate::Job;
-use crate::extent::Extent;
 use crate::input::Input;
 use crate::output::{check_output, check_safetensors};
-use crate::progress::{advance, stage, tell};
+use crate::progress::{advance, stage};
 
 #[derive(clap::Args)]
 pub struct Search {
@@ -103,9 +102,10 @@ impl Search {
     }
 
     fn read(&self, world: &World) -> Result<(ShardTensor, ShardTensor)> {
-        let points = read_cloud(&self.input, &self.points, world)?;
+        const UNUSED: &str = "they have no neighbors and are nobody's";
+        let points = self.input.cloud(&self.points, world, UNUSED)?.1;
         let Some(path) = &self.queries else { return Ok((points.clone(), points)) };
-        let queries = read_cloud(&self.query_input(path), path, world)?;
+        let queries = self.query_input(path).cloud(path, world, UNUSED)?.1;
         if points.dtype() == queries.dtype() {
             return Ok((points, queries));
         }
@@ -129,22 +129,6 @@ impl Search {
         input.tensor = self.query_tensor.clone().or(input.tensor);
         input
     }
-}
-
-fn read_cloud(input: &Input, path: &Path, world: &World) -> Result<ShardTensor> {
-    let file = input.open(path, world, ReadOptions::new())?;
-    let cloud =
-        input.tensor.as_ref().map_or_else(|| file.points(), |name| file.points_named(name))?;
-    let (count, all, path) = (Extent::of(&cloud)?.non_finite, cloud.dim(0)?, path.display());
-    if count > 0 {
-        tell(
-            world,
-            format_args!(
-                "warning: {path}: {count} of {all} rows are non-finite; they have no neighbors and are nobody's"
-            ),
-        );
-    }
-    Ok(cloud)
 }
 
 impl fmt::Display for Summary {

@@ -199,8 +199,7 @@ check!(Forward, |trial| samples(trial, |trial, block| {
 check!(Backward, |trial| samples(trial, |trial, block| {
     let dtype = block.queries.dtype();
     let Running { result, statistics } = block.forward(None, dtype)?;
-    // Of one sign, as the few terms of a value's gradient would cancel down to their rounding.
-    let gradient = trial.draw(result.dims(), dtype, |uniform| uniform)?;
+    let gradient = trial.random(result.dims(), dtype)?;
     let overlap = trial.random(&with_len(result.dims(), 3, 1), accumulator(dtype))?;
     let output = if block.causal { accumulator(dtype) } else { dtype };
     let gradients = block.backward(&Upstream { gradient, statistics, overlap }, output)?;

@@ -49,6 +49,7 @@ impl<'a> Gpu<'a> {
         fft(&Tensor, bool) -> Result<()>;
         choices() -> Choices;
         choose(Choices) -> ();
+        begin(Choices) -> ();
         cudnn() -> Option<usize>;
         convolve(&Convolution, bool) -> Result<bool>;
         table(Vec<i64>) -> Result<Tensor>;

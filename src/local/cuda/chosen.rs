@@ -3,6 +3,8 @@
 use candle_core::cuda::DeviceId;
 use parking_lot::RwLock;
 
+use super::cufft::PLANS;
+use super::kept::TABLES;
 use super::{Choices, Gpu};
 
 /// Those that are not the default.
@@ -18,6 +20,13 @@ impl Gpu<'_> {
         let mut chosen = CHOSEN.write();
         chosen.retain(|of| of.0 != self.cuda.id());
         chosen.extend((choices != Choices::DEFAULT).then_some((self.cuda.id(), choices)));
+    }
+
+    /// Readies a device that has just been opened. What earlier jobs have kept would keep their devices alive.
+    pub fn begin(&self, choices: Choices) {
+        *TABLES.lock(self) = Default::default();
+        *PLANS.lock(self) = Default::default();
+        self.choose(choices);
     }
 
     /// candle's own switch counts too.

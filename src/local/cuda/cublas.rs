@@ -22,9 +22,7 @@ macro_rules! types {
             DType::F64 => (CUDA_R_64F, CUBLAS_COMPUTE_64F, CUDA_R_64F),
             DType::BF16 => (CUDA_R_16BF, CUBLAS_COMPUTE_32F, CUDA_R_32F),
             DType::F16 => (CUDA_R_16F, CUBLAS_COMPUTE_32F, CUDA_R_32F),
-            _ if $gpu.allows_tf32() => {
-                (CUDA_R_32F, CUBLAS_COMPUTE_32F_FAST_TF32, CUDA_R_32F)
-            }
+            _ if $gpu.allows_tf32() => (CUDA_R_32F, CUBLAS_COMPUTE_32F_FAST_TF32, CUDA_R_32F),
             _ => (CUDA_R_32F, CUBLAS_COMPUTE_32F, CUDA_R_32F),
         }
     }};

@@ -5,7 +5,7 @@ use std::ptr::from_ref;
 use std::sync::LazyLock;
 
 use candle_core::DType;
-use candle_core::cuda::cudarc::driver::sys::CUstream;
+use candle_core::cuda::cudarc::driver::sys::{CUDA_VERSION, CUstream};
 use libloading::Library;
 
 use super::kept::{PerGpu, Recent};
@@ -30,7 +30,8 @@ struct Kind(unsafe extern "C" fn(*mut Object) -> c_int, unsafe extern "C" fn(Obj
 
 /// Each call takes the two operands, the convolution, and the result.
 struct Calls {
-    workspace: unsafe extern "C" fn(Object, Object, Object, Object, Object, c_int, *mut usize) -> c_int,
+    workspace:
+        unsafe extern "C" fn(Object, Object, Object, Object, Object, c_int, *mut usize) -> c_int,
     run: Run,
 }
 
@@ -59,8 +60,14 @@ struct Api {
 // SAFETY: the library is NVIDIA's, and the signatures are those of `cudnn.h`.
 static API: LazyLock<Option<Api>> = LazyLock::new(|| unsafe {
     let library = Library::new("libcudnn.so.9").ok()?;
+    // Its builds for each CUDA have one name, and one whose libraries are missing aborts the process.
+    let built_for: unsafe extern "C" fn() -> usize = *library.get("cudnnGetCudartVersion").ok()?;
+    if built_for() / 1000 != CUDA_VERSION as usize / 1000 {
+        return None;
+    }
     let kind = |name: &str| {
-        let [create, destroy] = ["Create", "Destroy"].map(|verb| format!("cudnn{verb}{name}Descriptor"));
+        let [create, destroy] =
+            ["Create", "Destroy"].map(|verb| format!("cudnn{verb}{name}Descriptor"));
         Some(Kind(*library.get(&*create).ok()?, *library.get(&*destroy).ok()?))
     };
     let calls = |name: &str| {
@@ -118,14 +125,17 @@ struct Problem {
 impl Problem {
     /// `None` if it does not fit cuDNN's 32 bits.
     fn new(conv: &Convolution, tf32: bool) -> Option<Self> {
-        let ints = |sizes: Vec<usize>| sizes.into_iter().map(|size| size.try_into().ok()).collect::<Option<Vec<c_int>>>();
+        let ints = |sizes: Vec<usize>| {
+            sizes.into_iter().map(|size| size.try_into().ok()).collect::<Option<Vec<c_int>>>()
+        };
         let added = usize::from(conv.windows.len() == 1);
         let [fine, weight, coarse] = conv.tensors.map(|x| {
             c_int::try_from(x.elem_count()).ok()?;
             ints([&x.dims()[..2], &[1][..added], &x.dims()[2..]].concat())
         });
         let windows = [&[[0, 1, 1]][..added], &conv.windows].concat();
-        let [padding, stride, dilation] = [0, 1, 2].map(|at| ints(windows.iter().map(|window| window[at]).collect()));
+        let [padding, stride, dilation] =
+            [0, 1, 2].map(|at| ints(windows.iter().map(|window| window[at]).collect()));
         Some(Self {
             pass: conv.pass,
             dtype: conv.tensors[0].dtype(),
@@ -156,16 +166,29 @@ impl Problem {
         unsafe {
             let describe = |place: usize| {
                 let dims = &self.dims[place];
-                let strides = Vec::from_iter((1..=dims.len()).map(|dim| dims[dim..].iter().product::<c_int>()));
+                let strides = Vec::from_iter(
+                    (1..=dims.len()).map(|dim| dims[dim..].iter().product::<c_int>()),
+                );
                 match place {
-                    1 => Descriptor::new(api.filter, |made| (api.set_filter)(made, element, NCHW, rank, dims.as_ptr())),
-                    _ => Descriptor::new(api.tensor, |made| (api.set_tensor)(made, element, rank, dims.as_ptr(), strides.as_ptr())),
+                    1 => Descriptor::new(api.filter, |made| {
+                        (api.set_filter)(made, element, NCHW, rank, dims.as_ptr())
+                    }),
+                    _ => Descriptor::new(api.tensor, |made| {
+                        (api.set_tensor)(made, element, rank, dims.as_ptr(), strides.as_ptr())
+                    }),
                 }
             };
             let [a, b, result] = self.order().map(describe);
             let conv = Descriptor::new(api.convolution, |made| {
-                (api.set_convolution)(made, rank - 2, padding, stride, dilation, CROSS_CORRELATION, compute)
-                    | (api.set_groups)(made, self.groups)
+                (api.set_convolution)(
+                    made,
+                    rank - 2,
+                    padding,
+                    stride,
+                    dilation,
+                    CROSS_CORRELATION,
+                    compute,
+                ) | (api.set_groups)(made, self.groups)
                     | (api.set_math)(made, math)
             });
             let mut plan = Plan { descriptors: [a?, b?, conv?, result?], workspace: 0 };
@@ -184,14 +207,17 @@ struct Plan {
 
 #[derive(Default)]
 struct State {
-    handle: Object,
+    /// Once it has been asked for, unless cuDNN refused this GPU.
+    handle: Option<Option<Object>>,
     plans: Recent<Problem, Option<Plan>>,
 }
 
 fn check(status: c_int) -> Result<()> {
     match status {
         0 => Ok(()),
-        _ => Err(Error::other(format!("cuDNN: status {status}; to do without it, set SHARDTENSOR_CUDNN=0"))),
+        _ => Err(Error::other(format!(
+            "cuDNN: status {status}; to do without it, set SHARDTENSOR_CUDNN=0"
+        ))),
     }
 }
 
@@ -220,23 +246,33 @@ impl Gpu<'_> {
         let (stream, run) = (self.cuda.cuda_stream(), api.passes[conv.pass as usize].run);
         stream.context().bind_to_thread().map_err(fault)?;
         let State { handle, plans } = &mut *STATES.lock(self);
-        if *handle == 0 {
-            // SAFETY: the output lives, and the GPU's context is current.
-            check(unsafe { (api.create)(handle) })?;
-        }
+        let create = || {
+            let mut made = 0;
+            // SAFETY: the output is a local, and the GPU's context is current.
+            (unsafe { (api.create)(&mut made) } == 0).then_some(made)
+        };
+        let Some(handle) = handle.get_or_insert_with(create) else { return Ok(false) };
         // SAFETY: the lock makes the handle this thread's.
         check(unsafe { (api.set_stream)(*handle, stream.cu_stream()) })?;
         // It may copy the tensors into another layout, but must not need much more than that.
         let most = 4 * conv.tensors.map(byte_len).iter().sum::<usize>() + (256 << 20);
         let plan = plans.get(problem, |problem| Ok(problem.plan(api, *handle)))?;
-        let Some(Plan { descriptors, workspace: size }) = plan.as_ref().filter(|plan| plan.workspace <= most) else {
+        let Some(Plan { descriptors, workspace: size }) =
+            plan.as_ref().filter(|plan| plan.workspace <= most)
+        else {
             return Ok(false);
         };
         let [of_a, of_b, of_conv, of_result] = descriptors.each_ref().map(|made| made.0);
-        let (workspace, beta) = (self.uninit(*size, DType::U8)?, if adds { one } else { zero });
-        let space = address(&workspace)?;
+        // Our own kernel needs none.
+        let Ok(workspace) = self.uninit(*size, DType::U8) else { return Ok(false) };
+        let (space, beta) = (address(&workspace)?, if adds { one } else { zero });
         // SAFETY: the descriptors are those of the tensors, which lie on the handle's stream.
-        match unsafe { run(*handle, one, of_a, a, of_b, b, of_conv, ALGORITHM, space, *size, beta, of_result, result) } {
+        match unsafe {
+            run(
+                *handle, one, of_a, a, of_b, b, of_conv, ALGORITHM, space, *size, beta, of_result,
+                result,
+            )
+        } {
             // The kinds of "not supported".
             3000..4000 => {
                 *plan = None;

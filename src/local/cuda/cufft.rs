@@ -25,7 +25,13 @@ type Execute = unsafe extern "C" fn(plan: c_int, input: u64, output: u64, sign: 
 struct Api {
     create: unsafe extern "C" fn(plan: *mut c_int) -> c_int,
     set_allocates: unsafe extern "C" fn(plan: c_int, allocates: c_int) -> c_int,
-    make: unsafe extern "C" fn(plan: c_int, len: c_int, kind: c_int, lines: c_int, work_area: *mut usize) -> c_int,
+    make: unsafe extern "C" fn(
+        plan: c_int,
+        len: c_int,
+        kind: c_int,
+        lines: c_int,
+        work_area: *mut usize,
+    ) -> c_int,
     set_work_area: unsafe extern "C" fn(plan: c_int, area: u64) -> c_int,
     set_stream: unsafe extern "C" fn(plan: c_int, stream: CUstream) -> c_int,
     single: Execute,
@@ -40,9 +46,9 @@ static API: LazyLock<Result<Api, String>> = LazyLock::new(|| {
         let library = open(NAMES)?;
         Ok(Api {
             create: *library.get("cufftCreate").map_err(reason)?,
-set_allocates: *library.get("cufftSetAutoAllocation").map_err(reason)?,
-make: *library.get("cufftMakePlan1d").map_err(reason)?,
-set_work_area: *library.get("cufftSetWorkArea").map_err(reason)?,
+            set_allocates: *library.get("cufftSetAutoAllocation").map_err(reason)?,
+            make: *library.get("cufftMakePlan1d").map_err(reason)?,
+            set_work_area: *library.get("cufftSetWorkArea").map_err(reason)?,
             set_stream: *library.get("cufftSetStream").map_err(reason)?,
             single: *library.get("cufftExecC2C").map_err(reason)?,
             double: *library.get("cufftExecZ2Z").map_err(reason)?,
@@ -60,8 +66,10 @@ fn check(status: c_int) -> Result<()> {
     if status == 0 { Ok(()) } else { Err(failure(format!("status {status}"))) }
 }
 
+pub(super) static PLANS: PerGpu<Recent<(DeviceId, [c_int; 3]), Plan>> = PerGpu::new();
+
 /// It gets a work area from the pool for each transform, and so holds little memory.
-struct Plan {
+pub(super) struct Plan {
     api: &'static Api,
     handle: c_int,
     work_area: usize,
@@ -69,7 +77,11 @@ struct Plan {
 }
 
 impl Plan {
-    fn new(api: &'static Api, stream: Arc<CudaStream>, [len, kind, lines]: [c_int; 3]) -> Result<Self> {
+    fn new(
+        api: &'static Api,
+        stream: Arc<CudaStream>,
+        [len, kind, lines]: [c_int; 3],
+    ) -> Result<Self> {
         let mut handle = 0;
         // SAFETY: the outputs live, and the plan keeps its stream alive.
         unsafe {
@@ -95,9 +107,7 @@ impl Drop for Plan {
 impl Gpu<'_> {
     /// The unscaled transform of `[lines, length, 2]` in f32 or f64, in place.
     pub fn fft(&self, lines: &Tensor, inverse: bool) -> Result<()> {
-        type Plans = Recent<(DeviceId, [c_int; 3]), Plan>;
-static PLANS: PerGpu<Plans> = PerGpu::new();
-let missing = |reason| failure(format!("cannot be loaded: {reason}"));
+        let missing = |reason| failure(format!("cannot be loaded: {reason}"));
         let (api, (count, len, _)) = (API.as_ref().map_err(missing)?, lines.dims3()?);
         // A plan counts its elements in an `int`.
         let most = c_int::MAX as usize / len;

@@ -37,6 +37,7 @@ fn prepare(ordinal: usize) -> Result<Device> {
     // `comm::nccl` orders NCCL's streams itself, and `copy::to_device` waits for other devices'.
     unsafe { cuda.disable_event_tracking() };
     keep_sums_wide(cuda)?;
+
     // Loading later could wait for a running transfer, which waits for a peer.
     modules::load(stream.context(), driver)?;
     if let Some(pool) = pool(&stream)? {

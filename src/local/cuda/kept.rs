@@ -4,8 +4,8 @@ use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap};
 use std::hash::Hash;
 
-use candle_core::cuda::DeviceId;
 use candle_core::Tensor;
+use candle_core::cuda::DeviceId;
 use parking_lot::{Mutex, MutexGuard};
 
 use super::Gpu;
@@ -60,14 +60,16 @@ impl<K: Hash + Eq, V> Recent<K, V> {
     }
 }
 
+pub(super) static TABLES: PerGpu<Recent<(DeviceId, Vec<i64>), Tensor>> = PerGpu::new();
+
 impl Gpu<'_> {
     /// Words on the GPU, for kernels to read. A small table is uploaded only the first time.
     pub fn table(&self, words: Vec<i64>) -> Result<Tensor> {
-        type Tables = Recent<(DeviceId, Vec<i64>), Tensor>;
-        static TABLES: PerGpu<Tables> = PerGpu::new();
         let upload = |words: &[i64]| Ok(Tensor::new(words, self.device())?);
         match words.len() {
-            ..0x10000 => TABLES.lock(self).get((self.cuda.id(), words), |key| upload(&key.1)).cloned(),
+            ..0x10000 => {
+                TABLES.lock(self).get((self.cuda.id(), words), |key| upload(&key.1)).cloned()
+            }
             _ => upload(&words),
         }
     }

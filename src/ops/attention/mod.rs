@@ -126,7 +126,7 @@ impl Settings {
         }
         let inputs = (0..count).map(|input| backward.input(input)).collect::<Result<Vec<_>>>()?;
         let (plan, g, y) = (Plan::new(self, &inputs)?, backward.grad()?, backward.output(0)?);
-        let gradients = match backward.saved() {
+        let gradients = match backward.saved().filter(|saved| plan.fits(saved)) {
             Some(statistics) => plan.backward(&g, y, statistics)?,
             None => plan.backward(&g, y, &plan.forward()?.1)?,
         };

@@ -72,8 +72,8 @@ pub(super) struct Plan<'a> {
     turns: Split,
 }
 
-/// For each turn, those of the softmax of the queries that this rank works on.
-pub(super) struct Statistics(Vec<Tensor>);
+/// For each turn, those of the softmax of the queries that this rank works on; and where the queries and keys were.
+pub(super) struct Statistics(Vec<Tensor>, [Spec; 2]);
 
 impl<'a> Plan<'a> {
     pub fn new(settings: &'a Settings, inputs: &[&ShardTensor]) -> Result<Self> {
@@ -96,6 +96,15 @@ impl<'a> Plan<'a> {
             Split::even(local[dim], if ring.is_some() { local[dim].clamp(1, TURNS) } else { 1 });
         let result = Spec::new(shape, q.dtype(), mesh, of_queries)?;
         Ok(Self { settings, inputs, masks, result, ring, queries, keys, dim, turns })
+    }
+
+    fn specs(&self) -> [Spec; 2] {
+        [0, 1].map(|input| self.inputs[input].spec.clone())
+    }
+
+    /// An override may have handed its call on under another sharding.
+    pub fn fits(&self, statistics: &Statistics) -> bool {
+        statistics.1 == self.specs()
     }
 
     fn steps(&self) -> usize {
@@ -192,7 +201,7 @@ impl<'a> Plan<'a> {
             results.push(self.queries.give_back(result)?);
             all.push(statistics);
         }
-        Ok((self.assemble(&results, &self.result)?, Statistics(all)))
+        Ok((self.assemble(&results, &self.result)?, Statistics(all, self.specs())))
     }
 
     /// The gradients of a block follow it round the ring, one step behind, and so come home.

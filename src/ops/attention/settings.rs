@@ -5,7 +5,8 @@ use crate::local::attention::MaskKind;
 use crate::local::generate::Stream;
 use crate::tensor::ShardTensor;
 
-/// The options of [`ShardTensor::scaled_dot_product_attention_with`]. They mean what they do in PyTorch.
+/// The options of [`ShardTensor::scaled_dot_product_attention_with`]. They mean what they do in PyTorch's
+/// function of that name, and the key padding what it does in its `MultiheadAttention`.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct AttentionOptions {

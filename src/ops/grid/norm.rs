@@ -48,6 +48,8 @@ struct Input {
 /// The tables of [`Planes`], summed over all that shares an entry's statistics.
 #[derive(Clone)]
 struct Statistics {
+    /// The input's. An override may have handed its call on under another.
+    spec: Spec,
     sums: ShardTensor,
     moments: ShardTensor,
 }
@@ -101,6 +103,7 @@ impl Input {
 
     /// Works the statistics out, unless they were `saved`.
     fn measure(&mut self, saved: Option<&Statistics>) -> Result<Statistics> {
+        let saved = saved.filter(|saved| saved.spec == self.spec);
         let sums = match saved {
             Some(saved) => saved.sums.clone(),
             None => self.grouped(self.summed(self.planes.total()?)?)?,
@@ -111,7 +114,7 @@ impl Input {
             None => self.grouped(self.summed(self.planes.moments(None)?)?)?,
         };
         self.planes.moments = Some(moments.local.clone());
-        Ok(Statistics { sums, moments })
+        Ok(Statistics { spec: self.spec.clone(), sums, moments })
     }
 
     fn normalize(

@@ -4,7 +4,6 @@ use candle_core::op::CmpOp;
 use candle_core::{DType, Device, Tensor};
 
 use super::options::Settings;
-use super::placement::row_sharding;
 use crate::dispatch::Backward;
 use crate::error::Result;
 use crate::local::add_rows::add_rows;
@@ -18,6 +17,7 @@ use crate::local::kernel::Kernel;
 use crate::local::number::accumulator;
 use crate::local::rows::Rows;
 use crate::local::search::{Capacity, Ids, Pulls};
+use crate::ops::placement::row_sharding;
 use crate::sharding::{Along, Sharding};
 use crate::tensor::{Route, ShardTensor, tape};
 

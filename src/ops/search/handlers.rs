@@ -6,7 +6,6 @@ use super::engine::{Engine, ReadyQueries, Share};
 use super::goal::{Goal, Meter, squared_limit, widened};
 use super::knn::Knn;
 use super::options::Settings;
-use super::placement::{evenly, row_comm, row_sharding};
 use super::radius::Radius;
 use crate::dispatch::{Handler, Op, Outputs};
 use crate::error::{Result, ensure};
@@ -19,6 +18,7 @@ use crate::local::kernel::Kernel;
 use crate::local::number::accumulator;
 use crate::local::rows::Rows;
 use crate::local::search::{Capacity, DeductSelf, Ids, Regions, Space};
+use crate::ops::placement::{evenly, row_comm, row_sharding};
 use crate::sharding::{Sharding, Split};
 use crate::tensor::{ShardTensor, Spec};
 

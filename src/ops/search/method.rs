@@ -3,9 +3,9 @@
 use std::fmt;
 use std::str::FromStr;
 
-use super::placement::row_sharding;
 use crate::error::{Error, Result};
 use crate::local::search::Costs;
+use crate::ops::placement::row_sharding;
 use crate::tensor::Spec;
 
 /// How to search points whose rows are sharded. Replicated points are always searched in place.

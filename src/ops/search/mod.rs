@@ -9,7 +9,6 @@ mod index;
 mod knn;
 mod method;
 mod options;
-mod placement;
 mod radius;
 mod ring;
 mod routed;

@@ -1,6 +1,7 @@
 //! The `shardtensor` binary, as a user runs it.
 
 mod doctor;
+mod geometry;
 mod launchers;
 mod limits;
 mod scans;

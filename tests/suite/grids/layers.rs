@@ -69,3 +69,27 @@ fn causal_self_attention_ignores_later_tokens() {
         Ok(())
     });
 }
+
+#[test]
+fn self_attention_drops_weights_only_during_training() {
+    on_ranks(&[2], |world| {
+        let weights = Weights::seeded(0, &world.mesh()).to_dtype(DType::F64);
+        let (layer, x) =
+            (SelfAttention::new(4, 2, &weights)?, split(&sample(&[1, 6, 4], 1), world, 1)?);
+        let options = shardtensor::ops::AttentionOptions::new().dropout(0.5);
+        let is_plain = || {
+            shardtensor::Result::<_>::Ok(
+                layer
+                    .forward_with(&x, &options)?
+                    .eq(&layer.forward(&x)?)?
+                    .min_all()?
+                    .to_scalar::<u8>()?
+                    == 1,
+            )
+        };
+        assert!(!is_plain()?);
+        weights.set_training(false);
+        assert!(is_plain()?);
+        Ok(())
+    });
+}

@@ -9,7 +9,7 @@ use shardtensor::graph::{Aggregation, Graph};
 use shardtensor::nn::{self, AdamW, GatConv, LayerNorm, MeshGraphBlock, Optimizer, Param, Weights};
 use shardtensor::ops::AttentionOptions;
 use shardtensor::search::{Method, SearchOptions};
-use shardtensor::{Mesh, Result, ShardTensor, World, grad, trace};
+use shardtensor::{Mesh, Result, ShardTensor, World, geometry, grad, trace};
 
 use super::on_each;
 use crate::common::allocations::heap;
@@ -59,6 +59,11 @@ impl Inputs {
     fn masks(&self) -> Result<AttentionOptions> {
         let padding = self.image.detach().max(3)?.max(1)?.lt(0.5)?;
         Ok(AttentionOptions::new().key_padding(&padding).dropout(0.1))
+    }
+
+    /// Points, and a triangle for each.
+    fn surface(&self) -> Result<[ShardTensor; 2]> {
+        Ok([self.x.narrow(1, 0, 3)?, self.each.narrow(1, 0, 3)?])
     }
 
     fn weights(&self) -> Weights<'static> {
@@ -207,6 +212,14 @@ fn all_programs() -> Vec<(&'static str, Program)> {
             i.image.scaled_dot_product_attention_with(&i.image, &i.image, &i.masks()?)
         ),
         &programs!(
+            |i| geometry::farthest_points(&i.x, 9, &Default::default()),
+            geometry::voxel_points(&i.x.narrow(1, 0, 3)?, 0.01),
+            i.surface()
+                .and_then(|[x, faces]| Ok(geometry::signed_distance(&x, &x, &faces)?.distance)),
+            i.surface()
+                .and_then(|[x, faces]| Ok(geometry::surface_points(&x, &faces, x.dim(0)?)?.points))
+        ),
+        &programs!(
             |i| i.graph.gather_sources(&i.x),
             i.graph.gather_destinations(&i.x),
             i.graph.aggregate(&i.x, Aggregation::Max),
@@ -270,7 +283,8 @@ fn every_op_keeps_the_law() {
         println!("{few:5.1?} {many:5.1?} {name}");
         // On 2 ranks half of what is traded stays, and on 8 an eighth. The whole is 6 shares larger.
         let grows = |at: usize, part: f64| many[at] > part * few[at] + 2.;
-        let all_meet_all = name.contains("attention") || name.contains("Ring");
+        let all_meet_all =
+            ["attention", "Ring", "signed_distance"].iter().any(|op| name.contains(op));
         if grows(0, 1.25) || grows(1, 1.25) || (grows(2, 1.75) && !all_meet_all) {
             breaches.push(name);
         }

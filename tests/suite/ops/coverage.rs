@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use shardtensor::candle::{D, DType, Device, Tensor};
 use shardtensor::nn::{self, Optimizer, Param, Weights};
 use shardtensor::testing::{Checker, sample};
-use shardtensor::{Result, ShardTensor, dispatch};
+use shardtensor::{Result, ShardTensor, dispatch, geometry};
 
 use crate::common::built_in_ops;
 use crate::common::values;
@@ -391,6 +391,16 @@ fn searches(coverage: &mut Coverage) {
     let x = samples(&[&[12, 3], &[5, 3]]);
     coverage.check("knn", &x, |x| Ok(x[0].knn(&x[1], 3)?.distances));
     coverage.check("radius", &x, |x| Ok(x[0].radius(&x[1], 1.)?.distances));
+    coverage.check("farthest", &x[..1], |x| {
+        x[0].index_select(&geometry::farthest_points(&x[0], 4, &Default::default())?, 0)
+    });
+    coverage
+        .check("voxels", &x[..1], |x| x[0].index_select(&geometry::voxel_points(&x[0], 1.)?, 0));
+    coverage.check("signed distance", &x, |x| {
+        let faces = ShardTensor::arange(0u32, 12, x[0].mesh(), x[0].mesh().replicated())?
+            .reshape((4, 3))?;
+        Ok(geometry::signed_distance(&x[1], &x[0], &faces)?.distance)
+    });
 }
 
 fn grids(coverage: &mut Coverage) {

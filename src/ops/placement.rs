@@ -1,4 +1,4 @@
-//! How points and queries are sharded during a search.
+//! How points are sharded by ops that need all coordinates of each.
 
 use crate::comm::Communicator;
 use crate::error::Result;
