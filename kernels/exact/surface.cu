@@ -66,7 +66,6 @@ struct Triangle {
 };
 
 struct Node {
-    static constexpr double FAR = 3;
     Vector low, high, center;
     double radius;
     Vector normal, moment[3];
@@ -78,7 +77,7 @@ struct Node {
         return Vector{gap(below.x, above.x), gap(below.y, above.y), gap(below.z, above.z)}.square();
     }
 
-    __device__ bool is_far(Vector p) const { return (center - p).square() > (FAR * radius) * (FAR * radius); }
+    __device__ bool is_far(Vector p, double radii) const { return (center - p).square() > (radii * radius) * (radii * radius); }
 
     __device__ double winding(Vector p) const {
         const double over = 1 / sqrt((center - p).square());
@@ -96,6 +95,8 @@ struct VisitSurface {
     const u32* order;
     Found* all;
     i64 len;
+    double radii;
+    i64 finds_faces, is_fresh;
 
     __device__ static double exact(double term) { return term + (3 << 19) - (3 << 19); }
 
@@ -103,10 +104,11 @@ struct VisitSurface {
         if (thread_index() >= len) return;
         const Vector p = points[order[thread_index()]];
         Found found = all[order[thread_index()]];
-        if (found.face < 0) found.squared = found.face = INFINITY, found.winding = 0;
+        if (is_fresh) found.winding = 0;
+        if (is_fresh && finds_faces) found.squared = found.face = INFINITY;
 
         // The tree is balanced, and so less deep than this.
-        u32 stack[64], depth = 1;
+        u32 stack[64], depth = finds_faces;
         for (stack[0] = 0; depth > 0;) {
             const u32 at = stack[--depth];
             const Node& node = nodes[at];
@@ -124,7 +126,7 @@ struct VisitSurface {
 
         for (u32 at = 0; at < nodes[0].size;) {
             const Node& node = nodes[at];
-            if (node.is_far(p)) {
+            if (node.is_far(p, radii)) {
                 found.winding += exact(node.winding(p));
                 at += u32(node.size);
                 continue;

@@ -17,6 +17,7 @@ use super::real::{fold_lanes, vectorized};
 use super::rows::Rows;
 use super::search::{Cloud, Ids, LEAF, Space};
 use super::sort::Groups;
+use super::surface::greater;
 use crate::error::Result;
 
 /// The finite points of one rank, by cloud and by bucket.
@@ -62,7 +63,7 @@ impl Sampler {
         for (cloud, &[start, end]) in ends.array_windows().enumerate() {
             // A step looks at every bucket of a cloud, and at the points of a few.
             starts.extend(
-                (start..end).step_by(((end - start).isqrt() / 2).next_power_of_two().max(LEAF)),
+                (start..end).step_by(((end - start).isqrt() / 4).next_power_of_two().max(LEAF)),
             );
             owners.resize(starts.len(), cloud);
             firsts.push(starts.len());
@@ -148,6 +149,7 @@ impl Kernel for Step<'_> {
                 sides,
                 bests,
                 buckets,
+                gaps: Vec::new(),
                 scratch: Vec::new(),
             };
             for (cloud, &[start, end]) in table[2 * buckets + 1..].array_windows().enumerate() {
@@ -207,8 +209,7 @@ impl Kernel for Step<'_> {
 /// The place of the greatest distance, and among equal ones that of the lowest id.
 #[inline(always)]
 fn farthest(squared: &[f64], ids: &[f64]) -> Option<usize> {
-    let top =
-        fold_lanes(squared, squared, f64::NEG_INFINITY, |x, _| x, |a, b| if b > a { b } else { a });
+    let top = fold_lanes(squared, squared, f64::NEG_INFINITY, |x, _| x, greater);
     let mut best: Option<usize> = None;
     for (run, values) in squared.chunks(LEAF).enumerate() {
         if values.iter().fold(false, |any, &x| any | (x == top)) {
@@ -229,6 +230,7 @@ struct Host<'a> {
     sides: &'a mut [f64],
     bests: &'a mut [f64],
     buckets: usize,
+    gaps: Vec<f64>,
     scratch: Vec<f64>,
 }
 
@@ -255,23 +257,18 @@ impl Host<'_> {
     /// Lowers the distances in a cloud's buckets by a new sample.
     #[inline(always)]
     fn take_in(&mut self, buckets: std::ops::Range<usize>, id: f64, sample: &[f64]) {
-        let mut gaps = vec![0.; buckets.len()];
+        self.gaps.clear();
+        self.gaps.resize(buckets.len(), 0.);
         for (axis, &x) in sample.iter().enumerate() {
-            let [lows, highs] =
-                [0, 1].map(|side| &self.sides[(2 * axis + side) * self.buckets..][buckets.clone()]);
-            for ((gap, &low), &high) in gaps.iter_mut().zip(lows).zip(highs) {
-                let apart = if x < low {
-                    low - x
-                } else if x > high {
-                    x - high
-                } else {
-                    0.
-                };
+            let side =
+                |side: usize| &self.sides[(2 * axis + side) * self.buckets..][buckets.clone()];
+            for ((gap, &low), &high) in self.gaps.iter_mut().zip(side(0)).zip(side(1)) {
+                let apart = greater(greater(0., low - x), x - high);
                 *gap += apart * apart;
             }
         }
-        for (bucket, gap) in buckets.zip(gaps) {
-            if gap > self.bests[bucket] {
+        for (at, bucket) in buckets.enumerate() {
+            if self.gaps[at] > self.bests[bucket] {
                 continue;
             }
             let span = self.span(bucket);
@@ -284,16 +281,13 @@ impl Host<'_> {
                     *sum += (value - x) * (value - x);
                 }
             }
-            for ((old, &new), &own) in
-                self.squared[span.clone()].iter_mut().zip(&self.scratch).zip(&self.ids[span])
+            for (old, &new) in self.squared[span.clone()].iter_mut().zip(&self.scratch) {
+                *old = if new < *old { new } else { *old };
+            }
+            if self.gaps[at] == 0.
+                && let Some(own) = self.ids[span.clone()].iter().position(|&own| own == id)
             {
-                *old = if own == id {
-                    -1.
-                } else if new < *old {
-                    new
-                } else {
-                    *old
-                };
+                self.squared[span.start + own] = -1.;
             }
             // The farthest stays so unless its own distance fell.
             if self.squared[self.bests[2 * self.buckets + bucket] as usize] != self.bests[bucket] {

@@ -2,20 +2,20 @@
 
 mod cpu;
 mod polygon;
+mod space;
 mod tree;
 mod triangle;
-mod vector;
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use candle_core::op::CmpOp;
 use candle_core::{DType, Device, Tensor};
 use rayon::prelude::*;
 
-use self::cpu::{Found, LANES, Packet};
+use self::cpu::{Found, LANES, Packet, Pass};
 pub(crate) use self::polygon::triangulate;
+pub(crate) use self::space::{Vector, greater};
 pub(crate) use self::tree::{Node, Patches};
 pub(crate) use self::triangle::Triangle;
-pub(crate) use self::vector::Vector;
 use super::binary::{Binary, compare, select};
 use super::cast::cast;
 use super::check::check;
@@ -23,9 +23,11 @@ use super::copy::{compact, to_host};
 use super::cuda::{Gpu, Grid};
 use super::fill::repeated;
 use super::host::{change, view};
+use super::indices::{vector, with_each};
 use super::kernel::{Kernel, Movable, movable};
 use super::rows::Rows;
 use super::search::{Cloud, Ids, Space};
+use super::sort::Groups;
 use super::unary::Unary;
 use crate::error::Result;
 
@@ -50,6 +52,7 @@ pub(crate) struct Probe {
     cloud: Cloud,
     /// Nobody else has it.
     found: Tensor,
+    pass: Pass,
 }
 
 movable!(Probe { cloud, found });
@@ -68,7 +71,11 @@ impl Probe {
         };
         let nothing = to_rows(&[nothing], points.device())?;
         let found = compact(&nothing.broadcast_as((cloud.len(), nothing.dims()[1]))?)?;
-        Ok(Self { cloud: Cloud { rows: cast(&cloud.rows, DType::F64)?, ..cloud }, found })
+        Ok(Self {
+            cloud: Cloud { rows: cast(&cloud.rows, DType::F64)?, ..cloud },
+            found,
+            pass: Pass { radii: 2., finds_faces: true, is_fresh: true },
+        })
     }
 
     /// Takes in some branches of a tree, as the rows of their nodes and of their triangles.
@@ -76,7 +83,27 @@ impl Probe {
         if nodes.elem_count() == 0 || self.cloud.usable() == 0 {
             return Ok(self);
         }
-        Visit { probe: self, tree: [nodes.clone(), triangles.clone()] }.run(nodes.device())
+        let probe =
+            Visit { probe: self, tree: [nodes.clone(), triangles.clone()] }.run(nodes.device())?;
+        Ok(Self { pass: Pass { is_fresh: false, ..probe.pass }, ..probe })
+    }
+
+    /// After all branches, starts over with the winding numbers that are near one half, and closer. It also gives
+    /// how many those are.
+    pub fn refine(self) -> Result<(Self, usize)> {
+        let order = vector(&self.cloud.order)?;
+        let windings =
+            Rows::List(order.clone()).select(&Rows::Range(8..9).select(&self.found, 1)?, 0)?;
+        let margins =
+            Unary::Abs.apply(&Unary::Affine(1., -0.5).apply(&Unary::Abs.apply(&windings)?)?)?;
+        let is_unclear = vector(&compare(&margins, &repeated(0.2, &margins)?, CmpOp::Lt)?)?;
+        let unclear =
+            Groups::new(&with_each(&is_unclear, Binary::Sub, 1)?, 1)?.rows()?.swap_remove(0);
+        let cloud = Cloud { order: cast(&unclear.select(&order, 0)?, DType::U32)?, ..self.cloud };
+        Ok((
+            Self { cloud, pass: Pass { radii: 6., finds_faces: false, is_fresh: true }, ..self },
+            unclear.len(),
+        ))
     }
 
     /// The signed distance, the closest point, the face, the winding number and the support, each with a row for each point.
@@ -109,7 +136,7 @@ impl Kernel for Visit {
     fn cpu(self) -> Result<Probe> {
         /// The packets whose results wait to be put in their places.
         const BATCH: usize = 1 << 11;
-        let (Probe { cloud, found }, [nodes, triangles]) = (&self.probe, &self.tree);
+        let (Probe { cloud, found, pass }, [nodes, triangles]) = (&self.probe, &self.tree);
         let (nodes, triangles, points) =
             (view::<f64>(nodes)?, view::<f64>(triangles)?, view::<f64>(&cloud.rows)?);
         let (nodes, triangles, points): (_, _, &[Vector]) =
@@ -126,25 +153,36 @@ impl Kernel for Visit {
                                 points[rows[lane.min(rows.len() - 1)] as usize][axis]
                             })
                         };
-                        Packet { nodes, triangles, points: [0, 1, 2].map(along) }.visit(found);
+                        Packet { nodes, triangles, points: [0, 1, 2].map(along) }
+                            .visit(*pass, found);
                     },
                 );
                 order.iter().zip(found).for_each(|(&row, found)| all[row as usize] = found);
             }
             Ok(())
         })?;
-        Ok(Probe { cloud: cloud.clone(), found: found.clone() })
+        Ok(Probe { cloud: cloud.clone(), found: found.clone(), pass: *pass })
     }
 
     fn cuda(self, gpu: &Gpu) -> Result<Probe> {
-        let (Probe { cloud, found }, [nodes, triangles]) = (&self.probe, &self.tree);
+        let (Probe { cloud, found, pass }, [nodes, triangles]) = (&self.probe, &self.tree);
         let len = cloud.usable();
         // SAFETY: the fields of `visit_surface` in `kernels/exact/surface.cu`.
         unsafe {
             gpu.launch(
                 "visit_surface",
                 Grid::threads(len),
-                &[nodes, triangles, &cloud.rows, &cloud.order, found, &len],
+                &[
+                    nodes,
+                    triangles,
+                    &cloud.rows,
+                    &cloud.order,
+                    found,
+                    &len,
+                    &pass.radii,
+                    &pass.finds_faces,
+                    &pass.is_fresh,
+                ],
             )
         }?;
         Ok(self.probe)
@@ -171,11 +209,14 @@ check!(Visit, |trial| {
     for points in [trial.draw(&[150, 3], DType::F64, spread)?, trial.random(&[70, 3], DType::F32)?]
     {
         let mut probe = Probe::new(&points)?;
-        for (patches, first) in ranks.iter().zip([0, 2]) {
-            probe = probe.visit(&[
-                to_rows(&patches.nodes(&roots, first), trial.device())?,
-                to_rows(&patches.triangles, trial.device())?,
-            ])?;
+        for _ in 0..2 {
+            for (patches, first) in ranks.iter().zip([0, 2]) {
+                probe = probe.visit(&[
+                    to_rows(&patches.nodes(&roots, first), trial.device())?,
+                    to_rows(&patches.triangles, trial.device())?,
+                ])?;
+            }
+            probe = probe.refine()?.0;
         }
         probe
             .finish()?

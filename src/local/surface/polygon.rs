@@ -1,6 +1,6 @@
 //! Cuts a polygon into triangles.
 
-use super::vector::{Vector, along, cross, dot, minus};
+use super::space::{Vector, along, cross, dot, minus};
 
 /// Two triangles fewer than there are corners, by their places. They turn as the polygon does. A convex one
 /// becomes a fan from its first corner, and of any other *ears* are cut off: corners whose triangle lies within it.

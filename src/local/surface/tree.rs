@@ -8,13 +8,11 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable};
 use rayon::prelude::*;
 
+use super::space::{Vector, along, cross, dot, greater, lesser, minus, square, times};
 use super::triangle::Triangle;
-use super::vector::{Vector, along, cross, dot, greater, lesser, minus, square, times};
 
 /// The most triangles of a leaf.
 const LEAF: usize = 4;
-/// So many radii away, a node's expansion stands for its triangles in the winding number.
-const FAR: f64 = 3.;
 
 /// Nodes are in preorder. Counts are floats too, so that a tensor holds it.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -106,9 +104,10 @@ impl Node {
         square([gap(0), gap(1), gap(2)])
     }
 
+    /// Whether a point is so many `radii` away.
     #[inline(always)]
-    pub(super) fn is_far(&self, p: Vector) -> bool {
-        square(minus(self.center, p)) > (FAR * self.radius) * (FAR * self.radius)
+    pub(super) fn is_far(&self, p: Vector, radii: f64) -> bool {
+        square(minus(self.center, p)) > (radii * self.radius) * (radii * self.radius)
     }
 
     /// What it adds to the winding number of a far point: two terms of the expansion of Barill and others (2018).
@@ -205,23 +204,30 @@ fn divide(
             order.iter().map(|entry| Node::of(&patch[entry.1])).collect();
         Node { first: first as f64, count: order.len() as f64, ..Node::above(&parts) }
     } else {
-        let extent = |axis: usize| {
-            let values = order.iter().map(|entry| entry.0[axis]);
-            values.clone().fold(f64::NEG_INFINITY, greater) - values.fold(f64::INFINITY, lesser)
-        };
-        let (extents, middle) =
-            ([0, 1, 2].map(extent), order.len().div_ceil(LEAF).div_ceil(2) * LEAF);
-        let axis =
-            (1..3).fold(0, |best, axis| if extents[axis] > extents[best] { axis } else { best });
-        order.select_nth_unstable_by(middle, |a, b| {
-            a.0[axis].total_cmp(&b.0[axis]).then(a.1.cmp(&b.1))
-        });
-        let (left, right) = order.split_at_mut(middle);
+        let (left, right) = halve(order, LEAF);
+        let middle = left.len();
         Node::above(&[
             divide(patch, left, first, nodes),
             divide(patch, right, first + middle, nodes),
         ])
     };
-    nodes[at] = Node { size: (nodes.len() - at) as f64, ..node };
+    let corners = order.iter().flat_map(|entry| patch[entry.1].corners);
+    let radius = corners.map(|corner| square(minus(corner, node.center))).fold(0., greater).sqrt();
+    nodes[at] = Node { size: (nodes.len() - at) as f64, radius, ..node };
     nodes[at]
+}
+
+type Points<'a> = &'a mut [(Vector, usize)];
+
+/// Divides numbered points across their longest side, after a multiple of `unit`.
+pub(super) fn halve(points: Points, unit: usize) -> (Points, Points) {
+    let extent = |axis: usize| {
+        let values = points.iter().map(|entry| entry.0[axis]);
+        values.clone().fold(f64::NEG_INFINITY, greater) - values.fold(f64::INFINITY, lesser)
+    };
+    let (extents, middle) = ([0, 1, 2].map(extent), points.len().div_ceil(unit).div_ceil(2) * unit);
+    let axis = (1..3).fold(0, |best, axis| if extents[axis] > extents[best] { axis } else { best });
+    points
+        .select_nth_unstable_by(middle, |a, b| a.0[axis].total_cmp(&b.0[axis]).then(a.1.cmp(&b.1)));
+    points.split_at_mut(middle)
 }

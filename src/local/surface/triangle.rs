@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::vector::{Vector, along, cross, dot, greater, lesser, minus, square, times};
+use super::space::{Vector, along, cross, dot, greater, lesser, minus, square, times};
 
 /// The ends of each side.
 const SIDES: [[usize; 2]; 3] = [[0, 1], [0, 2], [1, 2]];

@@ -12,7 +12,6 @@ use crate::fingerprint::fingerprint;
 use crate::local::cast::cast;
 use crate::local::copy::reshape;
 use crate::local::number::accumulator;
-use crate::local::surface::Probe;
 use crate::ops::placement::{evenly, row_sharding};
 use crate::register;
 use crate::tensor::tape::{self, Recording};
@@ -55,7 +54,8 @@ pub struct Distances {
     pub closest: ShardTensor,
     /// The face that this lies on, as i64. Of several, the lowest.
     pub face: ShardTensor,
-    /// The generalized winding number, to within about 0.02. A point is inside where its size is above one half.
+    /// The generalized winding number, to within about 0.1, and 0.005 near one half. A point is inside where its
+    /// size is above that.
     pub winding: ShardTensor,
 }
 
@@ -161,7 +161,7 @@ fn by_ring(op: &SignedDistance, inputs: &[&ShardTensor]) -> Result<Outputs> {
         .axis
         .filter(|_| own.axis_of(0).is_none())
         .map_or(own.clone(), |axis| evenly(spec, axis));
-    let found = op.index.visit(Probe::new(&inputs[0].redistribute(&working)?.local)?)?.finish()?;
+    let found = op.index.search(OP, &inputs[0].redistribute(&working)?.local)?;
     let mut outputs = Vec::new();
     for (values, (shape, dtype)) in found.iter().zip(shapes(spec)) {
         let spec = Spec::new(shape, dtype, spec.mesh(), &working)?;

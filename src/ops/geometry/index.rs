@@ -92,8 +92,16 @@ impl Index {
         Ok(Self { ring, axis: triangles.sharding().axis_of(0), tree })
     }
 
+    /// What [`Probe::finish`] gives for this rank's points.
+    pub fn search(&self, op: &'static str, points: &Tensor) -> Result<[Tensor; 5]> {
+        let (probe, unclear) = self.visit(Probe::new(points)?)?.refine()?;
+        let is_done =
+            self.ring.all_gather_object(op, &unclear)?.iter().all(|&unclear| unclear == 0);
+        if is_done { probe } else { self.visit(probe)? }.finish()
+    }
+
     /// Shows every rank's branches to this rank's points. The next ones travel meanwhile.
-    pub fn visit(&self, mut probe: Probe) -> Result<Probe> {
+    fn visit(&self, mut probe: Probe) -> Result<Probe> {
         let mut tree = self.tree.clone();
         for _ in 1..self.ring.size() {
             let next = self.ring.ring_shift(&tree)?;

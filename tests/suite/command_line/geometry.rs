@@ -176,7 +176,7 @@ fn real_meshes_give_brute_force_and_libigls_signs_with_one_result_on_any_ranks()
             theirs
                 .iter()
                 .zip(&found["distance"])
-                .filter(|(winding, _)| (*winding - 0.5).abs() > 0.02),
+                .filter(|(winding, _)| (*winding - 0.5).abs() > 0.005),
         );
         assert!(
             clear.len() > 2900

@@ -68,7 +68,7 @@ pub fn check(
         ];
         assert!(errors.iter().all(|error| error.abs() <= tolerance), "point {row}: {errors:?}");
         assert!(
-            inside.abs() < 0.02 || least <= tolerance || (found[row] < 0.) == (inside > 0.),
+            inside.abs() < 0.005 || least <= tolerance || (found[row] < 0.) == (inside > 0.),
             "point {row}: {inside}"
         );
     }

@@ -53,7 +53,12 @@ fn it_is_brute_force_with_the_same_bits_on_any_split_and_device() {
         for (row, p) in
             points_of(&points).into_iter().enumerate().filter(|(row, _)| alone[0][*row] != 0.)
         {
-            assert!((alone[3][row] - brute::winding(p, &triangles)).abs() < 0.02, "point {row}");
+            let exact = brute::winding(p, &triangles);
+            assert!(
+                (alone[3][row] - exact).abs()
+                    < if (exact.abs() - 0.5).abs() < 0.1 { 0.005 } else { 0.1 },
+                "point {row}"
+            );
         }
         on_ranks(&[2, 5], |world| {
             assert_eq!(fields(&find(&world.mesh())?), alone);

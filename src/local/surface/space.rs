@@ -40,6 +40,6 @@ pub(super) fn lesser(a: f64, b: f64) -> f64 {
 }
 
 #[inline(always)]
-pub(super) fn greater(a: f64, b: f64) -> f64 {
+pub(crate) fn greater(a: f64, b: f64) -> f64 {
     if b > a { b } else { a }
 }
