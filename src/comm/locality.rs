@@ -3,11 +3,13 @@
 use std::collections::HashMap;
 use std::num::NonZero;
 
+use candle_core::DeviceLocation;
 use serde::{Deserialize, Serialize};
 
 use super::communicator::Communicator;
+use super::settings::Settings;
 use super::watchdog::Watchdog;
-use crate::error::{Result, ensure};
+use crate::error::{Error, Result, ensure};
 use crate::local::device::DeviceKind;
 
 /// Where a rank runs.
@@ -34,7 +36,13 @@ impl Locality {
         }
         let mine = &all[world.rank()];
         let slot = all[..world.rank()].iter().filter(|other| other.host == mine.host).count();
-        let device = device.open(slot, world.endpoint.settings.choices)?;
+        let Settings { gpu, choices, .. } = world.endpoint.settings;
+        let device = device.open(gpu.unwrap_or(slot), choices)?;
+        if let (Some(gpu), DeviceLocation::Cuda { gpu_id }) = (gpu, device.location())
+            && gpu != gpu_id
+        {
+            return Err(Error::other(format!("there is no GPU {gpu} in this process")));
+        }
         world.endpoint.device.get_or_init(|| device);
         #[cfg(feature = "cuda")]
         if world.device().is_cuda() {

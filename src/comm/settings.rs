@@ -9,6 +9,8 @@ use crate::local::device::DeviceKind;
 pub(crate) struct Settings {
     pub timeout: Duration,
     pub device: DeviceKind,
+    /// The GPU of this process, unless its ranks take turns.
+    pub gpu: Option<usize>,
     pub choices: Choices,
     /// Whether NCCL is forbidden, or wanted even by a lone rank.
     #[cfg_attr(not(feature = "cuda"), expect(dead_code))]

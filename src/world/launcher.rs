@@ -36,6 +36,7 @@ pub struct Launcher {
     ranks: Option<usize>,
     default_ranks: Option<usize>,
     device: Option<DeviceKind>,
+    gpu: Option<usize>,
     transport: Option<&'static str>,
     threads_per_rank: Option<usize>,
     timeout: Option<Duration>,
@@ -66,6 +67,12 @@ impl Launcher {
     pub fn device(mut self, device: impl Into<Option<DeviceKind>>) -> Self {
         self.device = device.into();
         self
+    }
+
+    /// Computes on the GPU with this CUDA ordinal in this process, as a host program that has chosen one needs.
+    pub fn gpu(mut self, ordinal: usize) -> Self {
+        self.gpu = Some(ordinal);
+        self.device(DeviceKind::Cuda)
     }
 
     /// The number of thread ranks when nothing else sets it. It has no effect under `mpirun`.
@@ -195,6 +202,7 @@ impl Launcher {
         let settings = Settings {
             timeout,
             device: self.device.or(device).unwrap_or_default(),
+            gpu: self.gpu,
             choices: Choices {
                 tf32: self.tf32.or(switch("SHARDTENSOR_TF32")?).unwrap_or(Choices::DEFAULT.tf32),
                 cudnn: switch("SHARDTENSOR_CUDNN")?.unwrap_or(Choices::DEFAULT.cudnn),

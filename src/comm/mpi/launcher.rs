@@ -55,10 +55,19 @@ impl fmt::Display for Variable {
 impl MpiLauncher {
     /// Fails under a launcher whose job might not be joined, unless the user has `forced` MPI.
     pub fn detect(forced: bool) -> Result<Option<Self>> {
-        Self::from_variables(|name| env::var(name).ok(), forced)
+        Self::from_variables(|name| env::var(name).ok(), forced, || Self::running().is_some())
     }
 
-    fn from_variables(text: impl Fn(&str) -> Option<String>, forced: bool) -> Result<Option<Self>> {
+    /// The MPI that has been started in this process.
+    fn running() -> Option<Result<Api>> {
+        Api::running(&[OPEN_MPI, MPICH, CRAY, STANDARD].concat())
+    }
+
+    fn from_variables(
+        text: impl Fn(&str) -> Option<String>,
+        forced: bool,
+        is_running: impl Fn() -> bool,
+    ) -> Result<Option<Self>> {
         let number = |name| Some(Variable(name, text(name)?.parse().ok()?));
         // A shell in a Slurm allocation is a step of one task, and may have no MPI at all.
         let tasks = number("SLURM_STEP_NUM_TASKS");
@@ -86,7 +95,8 @@ impl MpiLauncher {
         match (size, rank) {
             (None, None) if !forced => return Ok(None),
             // With the wrong library, each process would be a job of one rank, and none could tell.
-            (None, Some(rank)) if !forced => {
+            // One that is running is the right one, and may have set the variable itself.
+            (None, Some(rank)) if !forced && !is_running() => {
                 let reason = format!(
                     "{rank} shows a launcher that does not say how many processes it started: \
                      to join them by MPI, set SHARDTENSOR_TRANSPORT=mpi; {TO_RUN_ALONE}"
@@ -112,7 +122,7 @@ impl MpiLauncher {
     }
 
     pub(super) fn load(&self) -> Result<Api> {
-        if let Some(api) = Api::running(&[OPEN_MPI, MPICH, CRAY, STANDARD].concat()) {
+        if let Some(api) = Self::running() {
             return api;
         }
         let reason = |error: Error| error.to_string().trim_start_matches("MPI: ").to_owned();
@@ -158,7 +168,7 @@ mod tests {
             let pairs = variables.split(' ').filter_map(|pair| pair.split_once('='));
             pairs.into_iter().find(|pair| pair.0 == name).map(|pair| pair.1.to_owned())
         };
-        match MpiLauncher::from_variables(value, forced) {
+        match MpiLauncher::from_variables(value, forced, || variables.contains("running")) {
             Ok(None) => "threads".into(),
             Ok(Some(found)) => format!("{:?} by {}", found.size, found.libraries[0]),
             Err(error) => error.to_string().split(' ').take(2).collect::<Vec<_>>().join(" "),
@@ -176,6 +186,7 @@ mod tests {
             ("SLURM_STEP_NUM_TASKS=8 PMIX_RANK=0", "Some(8) by libmpi.so.40"),
             ("SLURM_STEP_NUM_TASKS=8", "Some(8) by libmpi.so.12"),
             ("PRTE_LAUNCHED=1 PMIX_RANK=0 SLURM_STEP_NUM_TASKS=1", "launch: PMIX_RANK=0"),
+            ("PMIX_RANK=0 running", "None by libmpi.so.12"),
             ("PMI_PORT=a:1 PMI_ID=1", "launch: PMI_ID=1"),
             ("PMI_PORT=a:1 PMI_ID=0 SLURM_STEP_NUM_TASKS=1", "launch: PMI_ID=0"),
             ("OMPI_COMM_WORLD_SIZE=2 RANK=0 WORLD_SIZE=4", "Some(2) by libmpi.so.40"),
