@@ -51,7 +51,7 @@ pub mod search {
     //! the same bits.
 
     pub use crate::ops::search::{
-        Knn, Method, Neighbors, Radius, RaggedNeighbors, SearchIndex, SearchOptions,
+        Knn, KnnInterpolate, Method, Neighbors, Radius, RaggedNeighbors, SearchIndex, SearchOptions,
     };
 }
 

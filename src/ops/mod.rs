@@ -19,6 +19,7 @@ pub(crate) mod indexer;
 mod lines;
 mod mask;
 mod matmul;
+mod neighborhood;
 mod norm;
 pub(crate) mod operand;
 mod operators;
@@ -46,13 +47,14 @@ pub use einsum::Contract;
 pub use fft::Fft;
 pub use generate::Generate;
 pub use grid::{
-    AvgPool, BatchNorm, Conv, ConvWeightGradient, GroupNorm, MaxPool, Pad, Roll, UpsampleLinear,
-    UpsampleNearest,
+    AvgPool, BatchNorm, Conv, ConvWeightGradient, GridSample, GridSlope, GridSplat, GroupNorm,
+    MaxPool, Pad, Roll, UpsampleLinear, UpsampleNearest,
 };
 pub use index::*;
 pub use indexer::Indexer;
 pub use mask::Nonzero;
 pub use matmul::{Linear, Matmul, WeightGradient};
+pub use neighborhood::NeighborhoodAttention;
 pub use norm::{LayerNorm, LayerNormAdd, LayerNormBackward};
 pub use operand::Operand;
 pub use optimizer::{OptimizerStep, Scale, SumOfSquares};

@@ -153,6 +153,18 @@ impl Sharding {
         changed
     }
 
+    /// The same, with one axis splitting the longest of some dims that none splits yet, or else replicating.
+    pub(crate) fn onto_longest(
+        &self,
+        axis: usize,
+        dims: &[usize],
+        among: impl DoubleEndedIterator<Item = usize>,
+    ) -> Self {
+        let free = among.rev().filter(|&dim| self.axis_of(dim).is_none());
+        let longest = free.max_by_key(|&dim| dims[dim]);
+        self.with(axis, Along::bare(longest.map_or(Placement::Replicate, Placement::Shard)))
+    }
+
     /// The same, but for the axes for which `change` has something else.
     pub(crate) fn map(&self, mut change: impl FnMut(&Along) -> Option<Along>) -> Self {
         let axes = self.axes.iter().map(|along| change(along).unwrap_or_else(|| along.clone()));

@@ -19,6 +19,7 @@ const PORTABLE: &[&str] = &[
     "search::bisection",
     "grids::convolutions::any",
     "grids::fourier::transforms",
+    "grids::pytorch",
 ];
 
 #[test]

@@ -11,7 +11,7 @@ use crate::local::planes::Planes;
 use crate::register;
 use crate::rules::boundary::{Boundary, LIMIT};
 use crate::rules::{Fetch, follow, hull};
-use crate::sharding::{Along, Block, Placement};
+use crate::sharding::{Along, Block};
 use crate::tensor::{ShardTensor, Spec};
 
 /// Convolves `[batch, channels, spatial dims..]` with a weight in PyTorch's layout, and adds a
@@ -75,10 +75,7 @@ impl Conv {
             Some(Along::shard(dim, split.as_ranges()))
         });
         if let Some(axis) = sharding.axis_of(1) {
-            let free = (0..weight.len()).rev().filter(|&dim| sharding.axis_of(dim).is_none());
-            let longest = free.max_by_key(|&dim| x.dims()[dim]);
-            let placement = longest.map_or(Placement::Replicate, Placement::Shard);
-            sharding = sharding.with(axis, Along::bare(placement));
+            sharding = sharding.onto_longest(axis, x.dims(), 0..weight.len());
         }
         let input = x.with_sharding(Self::NAME, sharding)?;
         let shape = with_len(x.dims(), 1, self.channels(weight).1).into();

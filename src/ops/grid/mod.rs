@@ -5,10 +5,12 @@ mod norm;
 mod pad;
 mod pool;
 mod resample;
+mod sample;
 mod upsample;
 
 pub use conv::{Conv, ConvWeightGradient};
 pub use norm::{BatchNorm, GroupNorm};
 pub use pad::{Pad, Roll};
 pub use pool::{AvgPool, MaxPool};
+pub use sample::{GridSample, GridSlope, GridSplat};
 pub use upsample::{UpsampleLinear, UpsampleNearest};

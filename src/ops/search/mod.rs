@@ -6,6 +6,7 @@ mod goal;
 mod gradient;
 mod handlers;
 mod index;
+mod interpolate;
 mod knn;
 mod method;
 mod options;
@@ -15,6 +16,7 @@ mod ring;
 mod routed;
 
 pub use index::SearchIndex;
+pub use interpolate::KnnInterpolate;
 pub use knn::{Knn, Neighbors};
 pub use method::Method;
 pub use options::SearchOptions;

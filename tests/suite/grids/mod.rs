@@ -5,7 +5,10 @@ mod cases;
 mod convolutions;
 mod fourier;
 mod layers;
+mod neighborhoods;
+mod pytorch;
 mod reference;
+mod sampling;
 
 use shardtensor::Placement::Shard;
 use shardtensor::candle::Tensor;

@@ -3,6 +3,7 @@
 
 use std::collections::BTreeSet;
 
+use shardtensor::Boundary::Zeros;
 use shardtensor::Placement::{Replicate, Shard};
 use shardtensor::candle::DType::{F64, I64};
 use shardtensor::graph::{Aggregation, Graph};
@@ -67,6 +68,11 @@ impl Inputs {
 
     fn square(&self) -> Result<ShardTensor> {
         self.vector.broadcast_left(WIDTH)
+    }
+
+    /// Points all over the image.
+    fn places(&self) -> Result<ShardTensor> {
+        self.x.narrow(1, 0, 2)?.affine(2., -1.)?.unsqueeze(0)
     }
 
     fn points(&self) -> Result<ShardTensor> {
@@ -207,6 +213,21 @@ fn all_programs() -> Vec<(&'static str, Program)> {
             i.image.scaled_dot_product_attention_with(&i.image, &i.image, &i.masks()?)
         ),
         &programs!(
+            |i| i.image.grid_sample(&i.places()?, Zeros, false),
+            grad(&i.image.grid_sample(&i.places()?, Zeros, false)?, &[&i.x])?[0].sqr(),
+            i.x.narrow(1, 0, 4)?.t()?.unsqueeze(0)?.grid_splat(
+                &i.places()?,
+                i.image.shape(),
+                &[Shard(2)],
+                Zeros,
+                false
+            ),
+            i.points()?
+                .knn_with(&i.x.narrow(1, 3, 3)?, 2, &SearchOptions::new().method(Method::Routed))?
+                .interpolate(&i.x, 2.),
+            i.image.neighborhood_attention(&i.image, &i.image, &[7], &[2])
+        ),
+        &programs!(
             |i| i.graph.gather_sources(&i.x),
             i.graph.gather_destinations(&i.x),
             i.graph.aggregate(&i.x, Aggregation::Max),
@@ -270,7 +291,7 @@ fn every_op_keeps_the_law() {
         println!("{few:5.1?} {many:5.1?} {name}");
         // On 2 ranks half of what is traded stays, and on 8 an eighth. The whole is 6 shares larger.
         let grows = |at: usize, part: f64| many[at] > part * few[at] + 2.;
-        let all_meet_all = name.contains("attention") || name.contains("Ring");
+        let all_meet_all = name.contains("product_attention") || name.contains("Ring");
         if grows(0, 1.25) || grows(1, 1.25) || (grows(2, 1.75) && !all_meet_all) {
             breaches.push(name);
         }

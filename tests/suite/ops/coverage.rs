@@ -437,6 +437,23 @@ fn sequences(coverage: &mut Coverage) {
     coverage.check("irfftn", &x[1..], |x| x[0].irfftn(4, &[0, 1]));
 }
 
+fn interpolation(coverage: &mut Coverage) {
+    use shardtensor::Boundary::{Replicate, Zeros};
+
+    let x = samples(&[&[2, 3, 4, 5], &[2, 6, 2], &[2, 3, 6]]);
+    coverage.check("grid_sample", &x[..2], |x| x[0].grid_sample(&x[1], Zeros, false));
+    coverage.check("grid_splat", &x[1..], |x| {
+        x[1].grid_splat(&x[0], (2, 3, 4, 5), &x[1].placements(), Replicate, true)
+    });
+    let x = samples(&[&[9, 2, 2], &[9, 3], &[5, 3]]);
+    coverage.check("knn_interpolate", &x, |x| x[0].knn_interpolate(&x[1], &x[2], 3, 2.));
+}
+
+fn neighborhoods(coverage: &mut Coverage) {
+    let x = samples(&[&[2, 2, 5, 4, 3], &[2, 2, 5, 4, 3], &[2, 2, 5, 4, 2]]);
+    coverage.check("windows", &x, |x| x[0].neighborhood_attention(&x[1], &x[2], &[2, 3], &[2, 1]));
+}
+
 /// A step from parameters with any shardings, to their new values.
 fn optimizers(coverage: &mut Coverage) {
     fn stepped<O: Optimizer>(x: &[ShardTensor], new: fn(Vec<Param>) -> O) -> Result<ShardTensor> {
@@ -498,6 +515,8 @@ fn every_registered_op_passes_the_checker() {
         graph_layers,
         grids,
         sequences,
+        interpolation,
+        neighborhoods,
         optimizers,
         cross_products,
         empty_tensors,
