@@ -3,25 +3,25 @@
 #include "team.cuh"
 
 // Rows along one dim, a dilation apart, counted within a block.
-struct Run {
+struct DilatedRun {
     i64 first, count;
 };
 
-struct Axis {
+struct WindowAxis {
     i64 len, window, dilation;
     // The rows of the block of queries, and of the block of keys.
-    Run queries, keys;
+    DilatedRun queries, keys;
 
     // How many rows before `end` are in a group.
     __device__ i64 members(i64 group, i64 end) const { return (end + dilation - 1 - group) / dilation; }
 
-    __device__ Run keys_of(i64 query) const {
+    __device__ DilatedRun keys_of(i64 query) const {
         const i64 row = queries.first + query, group = row % dilation;
         const i64 start = lesser(max(row / dilation - window / 2, i64(0)), members(group, len) - window);
         return {group + start * dilation - keys.first, window};
     }
 
-    __device__ Run queries_of(i64 key) const {
+    __device__ DilatedRun queries_of(i64 key) const {
         const i64 row = keys.first + key, group = row % dilation, at = row / dilation, all = members(group, len);
         const i64 start = max(at < window ? 0 : at + 1 + window / 2 - window, members(group, queries.first));
         const i64 end = lesser(at + window >= all ? all : at + 1 + window / 2, members(group, queries.first + queries.count));
@@ -30,7 +30,7 @@ struct Axis {
 };
 
 struct Geometry {
-    Axis axes[3];
+    WindowAxis axes[3];
     i64 slabs;
 };
 
@@ -43,9 +43,9 @@ struct Partners {
         i64 stride = 1;
 #pragma unroll
         for (int dim = 2; dim >= 0; --dim) {
-            const Axis& axis = geometry.axes[dim];
+            const WindowAxis& axis = geometry.axes[dim];
             const i64 len = of_query ? axis.queries.count : axis.keys.count;
-            const Run run = of_query ? axis.keys_of(row % len) : axis.queries_of(row % len);
+            const DilatedRun run = of_query ? axis.keys_of(row % len) : axis.queries_of(row % len);
             first += run.first * stride, count *= run.count;
             counts[dim] = run.count, steps[dim] = axis.dilation * stride;
             row /= len, stride *= of_query ? axis.keys.count : axis.queries.count;
@@ -101,7 +101,7 @@ template <class T> struct Operands {
 };
 
 // A softmax that takes one score after another.
-template <class X> struct Running {
+template <class X> struct RunningSoftmax {
     X top = cuda::std::numeric_limits<X>::lowest(), total = 0;
     // What the last score has left of the earlier terms, and its own term.
     X keep, term;
@@ -120,7 +120,7 @@ template <class T> struct Attend {
 
     __device__ void run() const {
         const Partners keys = x.partners(true);
-        Running<X> softmax;
+        RunningSoftmax<X> softmax;
         Packet<X> y{};
         keys.each([&](i64 key, bool) {
             softmax.take(x.score(keys.own, key));
@@ -142,7 +142,7 @@ template <class T> struct ToQueries {
     __device__ void run() const {
         const Partners keys = x.partners(true);
         const auto of_weight = [&](i64 key) { return x.dot(gradient, keys.own, x.v, key, x.value_width); };
-        Running<X> softmax;
+        RunningSoftmax<X> softmax;
         X mean = 0;
         keys.each([&](i64 key, bool) {
             softmax.take(x.score(keys.own, key));

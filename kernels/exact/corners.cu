@@ -4,7 +4,7 @@
 enum Padding : i64 { ZEROS, BORDER, REFLECTION, PERIODIC };
 
 // One dim of the grid. Its blocks start at `cuts[first]` and the `blocks - 1` entries after it.
-struct Axis {
+struct GridAxis {
     i64 len, first, blocks;
 };
 
@@ -19,7 +19,7 @@ struct Corners {
     const double* points;
     i64 count, dims;
     // The batch, and then the spatial dims.
-    Axis axes[4];
+    GridAxis axes[4];
     Padding padding;
     i64 aligned;
 
@@ -65,7 +65,7 @@ struct CornerCells {
         if (!corners.is_finite()) return cells;
         i64 before = 0, size = 1, within = 0;
         for (i64 dim = 0; dim <= corners.dims; ++dim) {
-            const Axis axis = corners.axes[dim];
+            const GridAxis axis = corners.axes[dim];
             const i64 coordinate = corners.dims - dim;
             i64 row = dim == 0 ? samples[corners.point() / per_sample] : corners.place(coordinate).cell + corners.is_upper(coordinate);
             if (corners.padding == PERIODIC) row = (row + axis.len) % axis.len;
