@@ -31,7 +31,7 @@ impl<'a, T: Real> Matrix<'a, T> {
     #[inline(always)]
     fn add(self, row: usize, factor: T, total: &mut [T]) {
         for (total, &x) in total.iter_mut().zip(self.row(row)) {
-            *total = *total + factor * x;
+            *total += factor * x;
         }
     }
 }
@@ -128,7 +128,7 @@ fn softmax<T: Real>(query: &[T], k: Matrix<T>, scale: T, scratch: &mut Scratch<T
     }
     let share = sum(weights, weights, |weight, _| weight).recip();
     for weight in weights.iter_mut() {
-        *weight = *weight * share;
+        *weight *= share;
     }
     [top, share]
 }
