@@ -21,6 +21,7 @@ const PORTABLE: &[&str] = &[
     "geometry::sampling::farthest",
     "grids::convolutions::any",
     "grids::fourier::transforms",
+    "grids::pytorch",
 ];
 
 #[test]
