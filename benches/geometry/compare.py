@@ -83,7 +83,10 @@ def distances(options: argparse.Namespace, folder: Path) -> bool:
 def samples(options: argparse.Namespace, folder: Path) -> bool:
     points = np.random.default_rng(1).random((options.points, 3), np.float32)
     np.save(folder / "cloud.npy", points)
-    count, run = options.samples, partial(ours, options.ours, folder, stage="sample", field="indices")
+    count, run = (
+        options.samples,
+        partial(ours, options.ours, folder, stage="sample", field="indices"),
+    )
     rivals: dict[str, Rival] = {
         "shardtensor": partial(run, f"sample cloud.npy -n {count}"),
         "shardtensor, 2 ranks": partial(run, f"sample cloud.npy -n {count} --ranks 2"),
