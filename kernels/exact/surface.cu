@@ -30,7 +30,8 @@ struct Triangle {
     __device__ void approach(Vector p, Found& found) const {
         const Vector a = corners[0];
         const double u = (p - a).dot(duals[0]), v = (p - a).dot(duals[1]);
-        Vector closest = a + (corners[1] - a) * u + (corners[2] - a) * v;
+        const Vector foot = a + (corners[1] - a) * u + (corners[2] - a) * v;
+        Vector closest = foot;
         bool is_set = u > 0 && v > 0 && u + v < 1;
         double least = is_set ? (p - closest).square() : INFINITY;
         int support[3] = {0, turn > 0 ? 1 : 2, turn > 0 ? 2 : 1};
@@ -45,6 +46,8 @@ struct Triangle {
             support[0] = support[2] = part >= 1 ? to : from, support[1] = part > 0 ? to : from;
         }
         if (!(least < found.squared || (least == found.squared && face < found.face))) return;
+        if (duals[0].square() > 0 && (foot - closest).square() <= 1e-24 * (p - a).square())
+            support[0] = 0, support[1] = turn > 0 ? 1 : 2, support[2] = turn > 0 ? 2 : 1;
         found = {least, face, closest, {vertices[support[0]], vertices[support[1]], vertices[support[2]]}, found.winding};
     }
 

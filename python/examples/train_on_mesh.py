@@ -1,6 +1,6 @@
 """Trains PyTorch Geometric layers on a mesh that is divided among the processes of `mpirun`.
 
-    mpirun -n 3 python train_on_mesh.py [--mesh wing.vtu --field pressure]
+    mpirun -n 3 python -m mpi4py train_on_mesh.py [--mesh wing.vtu --field pressure]
 
 It needs torch, torch_geometric and mpi4py. The losses are the same on any number of processes.
 """

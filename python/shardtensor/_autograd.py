@@ -1,5 +1,6 @@
 """Any call as a function of PyTorch's autograd."""
 
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -14,7 +15,9 @@ class Call(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, job: Job, native: Native, lent: int, *arrays: Any) -> tuple[Any, ...]:
-        results, pullback = native(lend(job, arrays[:lent], tracked=True))
+        # PyTorch would not notice a change of any other array before backward.
+        inputs = [array if torch.is_tensor(array) else deepcopy(array) for array in arrays[:lent]]
+        results, pullback = native(lend(job, inputs, tracked=True))
         outputs = tuple(map(torch.from_dlpack, results))
         ctx.job, ctx.pullback = job, pullback
         ctx.mark_non_differentiable(*(out for out in outputs if not out.is_floating_point()))
@@ -32,7 +35,8 @@ class Call(torch.autograd.Function):
             if pullback is None:
                 raise RuntimeError("a call of shardtensor takes one backward: make the call again")
             seeds = [gradients[place] for place in pullback.differentiable]
-            results, inputs = pullback.backward(lend(ctx.job, seeds))
+            # The ranks know a backward by its tape, whatever thread it comes on.
+            results, inputs = pullback.backward(lend(ctx.job, seeds)._replace(thread=0))
         found = dict(zip(inputs, map(torch.from_dlpack, results), strict=True))
         needed = enumerate(ctx.needs_input_grad[3:])
         return None, None, None, *(found.get(at) if needs else None for at, needs in needed)

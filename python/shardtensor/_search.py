@@ -6,7 +6,7 @@ from typing import Any, Literal
 from . import _native
 from ._calls import call, job_for, lend, needs_gradient
 from ._checks import count, maybe_count
-from ._jobs import telling_others
+from ._jobs import kept, telling_others
 
 Method = Literal["auto", "ring", "routed"]
 
@@ -109,7 +109,7 @@ class SearchIndex:
         ranks: bool | None = None,
     ) -> None:
         self._job = job_for(points, ranks)
-        self._tracked = [points] if needs_gradient(points) else []
+        self._tracked = [points.clone()] if needs_gradient(points) else []
         with telling_others(self._job):
             arrays = [points] if batch is None else [points, batch]
             options = _options(exclude_self, max_neighbors, periodic, method)
@@ -121,12 +121,12 @@ class SearchIndex:
 
     def knn(self, queries: Any, k: int, *, batch: Any = None) -> tuple[Any, Any]:
         """See `shardtensor.knn`. `batch` is the cloud of each query."""
-        with telling_others(self._job):
+        with telling_others(kept(self._job)):
             indices, distances = self._search(queries, batch, count("k", k))
         return indices, distances
 
     def radius(self, queries: Any, r: float, *, batch: Any = None) -> tuple[Any, Any, Any]:
         """See `shardtensor.radius`. `batch` is the cloud of each query."""
-        with telling_others(self._job):
+        with telling_others(kept(self._job)):
             offsets, indices, distances = self._search(queries, batch, float(r))
         return offsets, indices, distances

@@ -7,15 +7,18 @@ import torch
 from . import _native
 from ._calls import Native, call, job_for, lend
 from ._checks import count, ends
-from ._jobs import telling_others
+from ._jobs import kept, telling_others
 
 __all__ = ["Graph", "lookup"]
 
 
 def _lookup(job: _native.Job, native: Native, rows: torch.Tensor, ids: Any) -> torch.Tensor:
     with telling_others(job):
-        ids = torch.as_tensor(ids, device=rows.device)
-        (found,) = call(job, native, [rows, ids.reshape(-1)])
+        ids = ids.to(rows.device) if torch.is_tensor(ids) else torch.tensor(ids, device=rows.device)
+        # An empty list has become floats.
+        (found,) = call(
+            job, native, [rows, ids.reshape(-1) if ids.numel() else ids.long().flatten()]
+        )
     return found.reshape(ids.shape + rows.shape[1:])
 
 
@@ -66,9 +69,9 @@ class Graph:
 
     def with_halo(self, x: torch.Tensor) -> torch.Tensor:
         """A row for each of this rank's nodes, followed by those of its halo. Differentiable."""
-        with telling_others(self._job):
+        with telling_others(kept(self._job)):
             return call(self._job, self._graph.with_halo, [x])[0]
 
     def lookup(self, x: torch.Tensor, ids: Any) -> torch.Tensor:
         """The rows of any nodes by global id, where `x` has those of `node_ids`. Differentiable."""
-        return _lookup(self._job, self._graph.lookup, x, ids)
+        return _lookup(kept(self._job), self._graph.lookup, x, ids)

@@ -3,7 +3,7 @@
 use pyo3::prelude::*;
 use shardtensor::Placement::Shard;
 use shardtensor::candle::Tensor;
-use shardtensor::{Result, ShardTensor, Sharding, World};
+use shardtensor::{Error, Result, ShardTensor, Sharding, World};
 
 use crate::array::Array;
 use crate::job::{Interrupt, Job};
@@ -14,6 +14,8 @@ pub struct Arguments<'py> {
     job: Bound<'py, Job>,
     inputs: Vec<Input>,
     tracked: bool,
+    /// A hash of the name of the calling thread.
+    thread: u32,
 }
 
 // A derived one would hide the message of an array that is refused.
@@ -21,8 +23,8 @@ impl<'py> FromPyObject<'_, 'py> for Arguments<'py> {
     type Error = PyErr;
 
     fn extract(object: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
-        let (job, inputs, tracked) = object.extract()?;
-        Ok(Self { job, inputs, tracked })
+        let (job, inputs, tracked, thread) = object.extract()?;
+        Ok(Self { job, inputs, tracked, thread })
     }
 }
 
@@ -105,9 +107,10 @@ impl Arguments<'_> {
         self,
         program: impl FnOnce(&mut Call) -> Result<T> + Send + 'static,
     ) -> PyResult<(Outputs, T)> {
-        let Self { job, inputs, tracked } = self;
+        let Self { job, inputs, tracked, thread } = self;
         let ((arrays, leaves, outputs, made), loans) =
             job.get().run(job.py(), Vec::new(), move |world, loans, interrupt| {
+                check_thread(world, thread)?;
                 for input in inputs {
                     loans.push(Loan::new(input, world.device())?);
                 }
@@ -132,6 +135,18 @@ impl Arguments<'_> {
         let pullback = tracked.then(|| Pullback { leaves, outputs, _loans: loans });
         Ok(((arrays, pullback), made))
     }
+}
+
+/// Ranks pair their calls in order, which two threads may not keep alike.
+fn check_thread(world: &World, thread: u32) -> Result<()> {
+    let threads = world.comm().all_gather(&Tensor::new(&[thread], world.device())?)?;
+    if Tensor::cat(&threads, 0)?.to_vec1::<u32>()?.iter().all(|&other| other == thread) {
+        return Ok(());
+    }
+    Err(Error::invalid(
+        "python",
+        "the ranks called from threads of different names: make all calls from one, or pass ranks=False",
+    ))
 }
 
 /// The tape of one call, with the inputs that it reads.

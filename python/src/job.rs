@@ -81,6 +81,14 @@ pub struct Job {
 }
 
 impl Job {
+    fn check_process(&self) -> PyResult<()> {
+        if self.process != std::process::id() {
+            let reason = "this object belongs to the parent process: make it after the fork";
+            return Err(exception(Error::invalid("fork", reason)));
+        }
+        Ok(())
+    }
+
     /// Runs `program` on `state`. If the job fails, `state` is never dropped: a transfer may still read it.
     pub fn run<S: Send + 'static, T: Send + 'static>(
         &self,
@@ -88,10 +96,7 @@ impl Job {
         mut state: S,
         program: impl FnOnce(&World, &mut S, &Interrupt) -> Result<T> + Send + 'static,
     ) -> PyResult<(T, S)> {
-        if self.process != std::process::id() {
-            let reason = "this object belongs to the parent process: make it after the fork";
-            return Err(exception(Error::invalid("fork", reason)));
-        }
+        self.check_process()?;
         let (inner, is_alone) = (self.inner.clone(), self.size == 1 && self.gpu.is_none());
         let (result, state) = interruptibly(py, move |interrupt| {
             let mut job = inner.lock();
@@ -144,6 +149,7 @@ impl Job {
 
     /// Whether no error has ended it. It first waits for a call that was interrupted.
     fn is_running(&self, py: Python<'_>) -> PyResult<bool> {
+        self.check_process()?;
         let check =
             |job: &Option<shardtensor::Job>| job.as_ref().is_some_and(|job| job.is_running());
         if let Some(job) = self.inner.try_lock() {
@@ -158,12 +164,15 @@ impl Job {
         self.run(py, (), |_, (), _| Err(Error::invalid("python", reason))).map(|((), ())| ())
     }
 
-    /// Ends the job, and with it the other ranks' waits for this one.
-    fn finish(&self, py: Python<'_>) -> PyResult<()> {
+    /// Ends the job, and with it the other ranks' waits for this one. It waits so long for them.
+    fn finish(&self, py: Python<'_>, seconds: Option<u64>) -> PyResult<()> {
         // An interrupted call may still hold it.
         let job = self.inner.try_lock_for(Duration::from_secs(1)).and_then(|mut job| job.take());
-        let running = job.filter(shardtensor::Job::is_running);
-        running.map_or(Ok(()), |job| interruptibly(py, |_| job.finish()))
+        let Some(job) = job.filter(shardtensor::Job::is_running) else { return Ok(()) };
+        let (sender, finished) = channel();
+        std::thread::Builder::new().spawn(move || sender.send(job.finish()).is_ok())?;
+        let patience = seconds.map_or(Duration::MAX, Duration::from_secs);
+        interruptibly(py, move |_| finished.recv_timeout(patience).map_err(Error::other)?)
     }
 }
 

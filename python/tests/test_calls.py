@@ -2,6 +2,7 @@
 
 import gc
 import math
+import tracemalloc
 import weakref
 
 import numpy as np
@@ -79,18 +80,35 @@ def test_distances_keep_the_dtype(dtype):
 
 
 def test_an_input_is_read_in_place_and_then_let_go():
-    rows = torch.ones(3, 1, requires_grad=True)
-    graph = Graph([[0], [1]], 3)
-    assert graph.with_halo(rows).data_ptr() != rows.data_ptr()
     points = cloud(50)
     alive = weakref.ref(points)
-    queries = torch.tensor(QUERIES, requires_grad=True)
-    _, distances = st.knn(points, queries, 1)
+    _, distances = st.knn(torch.from_numpy(points), torch.tensor(QUERIES, requires_grad=True), 1)
     del points
-    assert alive() is not None, "the tape holds the caller's array, and no copy"
     distances.sum().backward()
     gc.collect()
     assert alive() is None
+    large = cloud(100_000)
+    tracemalloc.start()
+    st.knn(large, QUERIES, 1)
+    assert tracemalloc.get_traced_memory()[1] < large.nbytes / 10
+    tracemalloc.stop()
+
+
+def test_a_result_is_never_the_input():
+    rows = torch.ones(3, 1)
+    Graph([[0], [1]], 3).with_halo(rows).zero_()
+    assert rows.all() and lookup(rows, []).shape == (0, 1)
+
+
+def test_a_later_change_of_an_input_leaves_the_gradient():
+    points = torch.tensor(POINTS, requires_grad=True)
+    (expected,) = torch.autograd.grad(st.knn(points, QUERIES, 2)[1].sum(), points)
+    changed, queries = points * 1, QUERIES.copy()
+    index = st.SearchIndex(changed)
+    changed *= 2
+    distances = index.knn(queries, 2)[1]
+    queries[:] = 7
+    assert torch.autograd.grad(distances.sum(), points)[0].equal(expected)
 
 
 def test_gradients_are_those_of_finite_differences():

@@ -84,17 +84,33 @@ def test_before_or_after_mpi4py(first):
     script(source, ranks=2, MPI4PY_LIBMPI="libmpi.so.40")
 
 
-def test_bad_arguments_on_one_rank_fail_all_and_the_next_call_works():
+def test_a_bad_call_on_one_rank_fails_on_all_and_the_next_works():
     source = """
+        from concurrent.futures import ThreadPoolExecutor
+        from pytest import raises
+        class Elsewhere:
+            __dlpack__, __dlpack_device__ = None, lambda _: (8, 0)
         mine = cloud(10, st.rank())
-        try:
-            st.knn(mine, mine, "3" if st.rank() == 1 else 3)
-        except (st.Error, TypeError) as error:
-            print("caught", type(error).__name__, error)
-        assert st.knn(mine, mine, 30)[0].max() == 29
+        for kind, call in [
+            (TypeError, lambda: st.knn(mine, mine, "3")),
+            (TypeError, lambda: st.knn(Elsewhere(), mine, 3)),
+            (st.Error, lambda: ThreadPoolExecutor().submit(st.knn, mine, mine, 3).result()),
+        ]:
+            with raises(kind if st.rank() == 1 else st.Error):
+                call() if st.rank() == 1 else st.knn(mine, mine, 3)
+            assert st.knn(mine, mine, 30)[0].max() == 29
     """
-    printed = script(source, ranks=3)
-    assert (printed.count("caught TypeError"), printed.count("caught Error")) == (1, 2), printed
+    script(source, ranks=3)
+
+
+def test_a_rank_that_raises_exits_while_the_others_wait_elsewhere():
+    source = """
+        import threading
+        if st.rank() == 1:
+            raise KeyError("a fault of the model")
+        threading.Event().wait()
+    """
+    assert "a fault of the model" in script(source, ranks=2, succeeds=False)
 
 
 @pytest.mark.parametrize("first", ["pass", "from mpi4py import MPI"])

@@ -16,6 +16,7 @@ import numcodecs
 import numpy as np
 import pypcd4
 import zarr
+import zarr.codecs
 
 RANDOM = np.random.default_rng(0)
 DTYPES = ["?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8", ">f4", ">i2"]
@@ -45,7 +46,9 @@ def expect(path: Path, arrays: dict[str, Any], notes: tuple[str, ...] = ()) -> N
 
 
 def write_numpy(folder: Path) -> None:
-    arrays = assortment() | {"columns": np.asfortranarray(values("f8", 30_000, 2, 2))}
+    arrays: dict[str, Any] = assortment() | {
+        "columns": np.asfortranarray(values("f8", 30_000, 2, 2))
+    }
     for save in [np.savez, np.savez_compressed]:
         path = folder / f"{save.__name__}.npz"
         save(path, words=np.array(["a", "b"]), waves=np.ones(2, "c8"), **arrays)
@@ -67,7 +70,7 @@ def write_pcd(folder: Path) -> None:
 
 
 def write_zarr(folder: Path) -> None:
-    codecs = zarr.codecs
+    codecs: Any = zarr.codecs
     small: dict[str, Any] = {"chunks": (16, 2)}
     options: dict[Any, dict[str, dict[str, Any]]] = {
         2: {
@@ -158,14 +161,17 @@ def write_h5py(folder: Path) -> None:
 
 
 def write_netcdf(folder: Path) -> None:
-    for form in ["NETCDF4", "NETCDF4_CLASSIC"]:
+    forms: list[Any] = ["NETCDF4", "NETCDF4_CLASSIC"]
+    for form in forms:
         path = folder / f"{form}.nc"
-        with netCDF4.Dataset(path, "w", format=form) as file:  # type: ignore[call-overload]
+        with netCDF4.Dataset(path, "w", format=form) as file:
             fill_netcdf(file, is_classic=form != "NETCDF4")
         with netCDF4.Dataset(path) as file:
             groups = [file, *file.groups.values()]
             found = {f"{g.path}/{n}".lstrip("/"): v for g in groups for n, v in g.variables.items()}
-            arrays = {name: np.ma.asarray(variable[...]) for name, variable in found.items()}
+            arrays: dict[str, Any] = {
+                name: np.ma.asarray(variable[...]) for name, variable in found.items()
+            }
         del arrays["words"]
         for name, array in arrays.items():
             arrays[name] = array.filled(np.nan) if array.dtype.kind == "f" else array.data
@@ -185,7 +191,7 @@ def fill_netcdf(file: Any, is_classic: bool) -> None:
         variable[:90] = values(dtype, 90, 3)
         variable.setncatts(attributes)
 
-    single = np.float32
+    single: Any = np.float32
     add("points", "f4", {})
     add("zipped", "f8", {}, zlib=True)
     add("chunks", "f4", {}, zlib=True, fletcher32=True, chunksizes=(16, 2))
@@ -211,7 +217,7 @@ def fill_netcdf(file: Any, is_classic: bool) -> None:
 
 
 def write_large(folder: Path) -> None:
-    points = RANDOM.random((2_000_003, 3), "f4")
+    points: Any = RANDOM.random((2_000_003, 3), "f4")
     points[[0, -1]] = [[-1, -2, -3], [4, 5, 6]]
     np.savez(folder / "a.npz", points=points)
     zarr.save_array(folder / "2.zarr", points, zarr_format=2)

@@ -103,7 +103,7 @@ pub(super) fn weight_gradient(
         Some(frame) => {
             let sums = gpu.uninit(dims, dtype)?;
             let tensors = [&fine.own.values, &sums, &frame.padded(&coarse.values)?];
-            frame.run(gpu, Pass::ToWeight, tensors, false)?.then_some(sums)
+            frame.run(gpu, Pass::Weight, tensors, false)?.then_some(sums)
         }
         None => None,
     };
@@ -143,9 +143,9 @@ fn apply_by_cudnn(
     }
     if transposed {
         let tensors = [&output, weight, &frame.padded(&own.values)?];
-        return Ok(frame.run(gpu, Pass::ToFine, tensors, bias.is_some())?.then_some(output));
+        return Ok(frame.run(gpu, Pass::Fine, tensors, bias.is_some())?.then_some(output));
     }
-    let is_done = frame.run(gpu, Pass::ToCoarse, [&own.values, weight, &output], bias.is_some())?;
+    let is_done = frame.run(gpu, Pass::Coarse, [&own.values, weight, &output], bias.is_some())?;
     let cut =
         |x: Tensor, (dim, [before, _]): (usize, &[usize; 2])| x.narrow(dim, *before, dims[dim]);
     is_done.then(|| contiguous(&(2..).zip(&frame.margins).try_fold(output, cut)?)).transpose()

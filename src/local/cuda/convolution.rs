@@ -5,9 +5,9 @@ use candle_core::Tensor;
 /// Which tensor is worked out from the other two.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Pass {
-    ToFine,
-    ToWeight,
-    ToCoarse,
+    Fine,
+    Weight,
+    Coarse,
 }
 
 /// The fine grid is padded alike at both ends of a dim, and the coarse one has a row for each window

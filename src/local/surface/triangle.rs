@@ -72,12 +72,13 @@ impl Triangle {
         lesser(least, square(minus(p, self.on_side(2, p).0)))
     }
 
-    /// The point at that distance, and its *support*: the vertices of the face in their turn, or of the side or
-    /// the vertex on which it lies, with the first repeated.
+    /// The point at that distance, and its *support*: the vertices of the face in their turn if it is the foot of `p`,
+    /// or else of the side or the vertex on which it lies, with the first repeated.
     pub(super) fn closest(&self, p: Vector) -> (Vector, [f64; 3]) {
         let ((foot, is_within), least) = (self.within(p), self.squared_distance(p));
+        let whole = if self.turn > 0. { [0, 1, 2] } else { [0, 2, 1] };
         let (point, corners) = if is_within && square(minus(p, foot)) == least {
-            (foot, if self.turn > 0. { [0, 1, 2] } else { [0, 2, 1] })
+            (foot, whole)
         } else {
             let side = (0..2)
                 .find(|&side| square(minus(p, self.on_side(side, p).0)) == least)
@@ -94,7 +95,10 @@ impl Triangle {
                 },
             )
         };
-        (point, corners.map(|at| self.vertices[at]))
+        // Over a side that parts a flat region, the point is free to leave that side.
+        let is_over = square(self.duals[0]) > 0.
+            && square(minus(foot, point)) <= 1e-24 * square(minus(p, self.corners[0]));
+        (point, if is_over { whole } else { corners }.map(|at| self.vertices[at]))
     }
 
     /// Its solid angle at `p`, in whole spheres (Van Oosterom and Strackee). In its plane that is 0.

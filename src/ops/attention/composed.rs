@@ -38,7 +38,7 @@ impl Settings {
         for (input, kind) in (3..).zip(&self.masks) {
             let mask = backward.input(input)?;
             let mask = mask
-                .redistribute(&of_mask(&of_queries, mask.dims()))?
+                .redistribute(of_mask(&of_queries, mask.dims()))?
                 .reshape(&in_groups(mask.dims()))?;
             scores = match kind {
                 MaskKind::Add => scores.broadcast_add(&mask.to_dtype(scores.dtype())?)?,

@@ -81,7 +81,7 @@ impl<'a> Plan<'a> {
         let (of_queries, of_keys) = place(q.spec(), k.spec(), settings);
         let masks = inputs[3..]
             .iter()
-            .map(|mask| mask.redistribute(&of_mask(&of_queries, mask.dims())))
+            .map(|mask| mask.redistribute(of_mask(&of_queries, mask.dims())))
             .collect::<Result<_>>()?;
         let inputs =
             [q.redistribute(&of_queries)?, k.redistribute(&of_keys)?, v.redistribute(&of_keys)?];

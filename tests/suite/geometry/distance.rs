@@ -180,6 +180,24 @@ fn on_a_face_the_slope_is_its_normal_and_a_point_that_is_not_finite_pulls_nothin
 }
 
 #[test]
+fn the_diagonal_of_a_flat_face_has_the_slopes_of_that_face() {
+    on_ranks(&[2], |world| {
+        let square = [[0., 0., 0.], [1., 0., 0.], [1., 1., 0.], [0., 1., 0.]];
+        let [vertices, faces, points] = [
+            Tensor::new(&square, &Device::Cpu)?,
+            Tensor::new(&[[0i64, 1, 2, 3]], &Device::Cpu)?,
+            Tensor::new(&[[0.3, 0.3, 1.], [0.3, 0.3, 0.]], &Device::Cpu)?,
+        ]
+        .map(|x| sharded(&x, &world.mesh()));
+        let points = points.requires_grad();
+        let found = signed_distance(&points, &vertices, &faces)?;
+        let gradients = found.closest.get_on_dim(1, 0)?.add(&found.distance)?.backward()?;
+        assert_close(&all(gradients.get(&points).unwrap()), &[1., 0., 1., 1., 0., 1.], 1e-12);
+        Ok(())
+    });
+}
+
+#[test]
 fn bad_input_is_named_and_the_job_goes_on() {
     on_ranks(&[1, 3], |world| {
         let ([vertices, faces], mesh) =
