@@ -186,7 +186,7 @@ mod tests {
             ("SLURM_STEP_NUM_TASKS=8 PMIX_RANK=0", "Some(8) by libmpi.so.40"),
             ("SLURM_STEP_NUM_TASKS=8", "Some(8) by libmpi.so.12"),
             ("PRTE_LAUNCHED=1 PMIX_RANK=0 SLURM_STEP_NUM_TASKS=1", "launch: PMIX_RANK=0"),
-            ("PMIX_RANK=0 running", "None by libmpi.so.12"),
+            ("PMIX_RANK=0 running", "None by libmpi.so.40"),
             ("PMI_PORT=a:1 PMI_ID=1", "launch: PMI_ID=1"),
             ("PMI_PORT=a:1 PMI_ID=0 SLURM_STEP_NUM_TASKS=1", "launch: PMI_ID=0"),
             ("OMPI_COMM_WORLD_SIZE=2 RANK=0 WORLD_SIZE=4", "Some(2) by libmpi.so.40"),
