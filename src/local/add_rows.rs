@@ -14,7 +14,7 @@ use super::device::zeros;
 use super::dims::{row_width, with_len};
 use super::host::{change, view, with_accumulator};
 use super::kernel::{Kernel, movable};
-use super::memory::{filled, zeroed};
+use super::memory::{filled, prefetch_run, zeroed};
 use super::number::{LONG_SUM, Number, accumulator, no_arithmetic};
 use super::rows::{GRAIN, Rows};
 use super::sort::Groups;
@@ -134,10 +134,20 @@ fn add_on_host<T: Number>(
             total.par_chunks_mut(dims[dim] * width).zip(term.par_chunks(list.len() * width));
         slabs.for_each(|(total, term)| {
             total.par_chunks_mut(band * width).enumerate().for_each(|(index, total)| {
-                for (&row, from) in list.iter().zip(term.chunks_exact(width)) {
-                    let row = (row as usize).wrapping_sub(index * band);
-                    if row < band {
-                        let to = &mut total[row * width..][..width];
+                let mut own = [(0, 0); 1024];
+                for (list, term) in list.chunks(own.len()).zip(term.chunks(own.len() * width)) {
+                    // Without a branch, as no processor can guess whose a row is.
+                    let mut len = 0;
+                    for (at, &row) in list.iter().enumerate() {
+                        own[len] = ((row as usize).wrapping_sub(index * band), at);
+                        len += usize::from(own[len].0 < band);
+                    }
+                    for (index, &(row, at)) in own[..len].iter().enumerate() {
+                        if let Some(&(row, at)) = own[..len].get(index + 16) {
+                            prefetch_run(total.as_ptr().wrapping_add(row * width), width);
+                            prefetch_run(term.as_ptr().wrapping_add(at * width), width);
+                        }
+                        let (to, from) = (&mut total[row * width..][..width], &term[at * width..]);
                         to.iter_mut().zip(from).for_each(|(to, &from)| *to = to.plus(from));
                     }
                 }

@@ -6,9 +6,9 @@ use candle_core::{DType, Tensor};
 use super::check::{check, numbers};
 use super::copy::SIZES;
 use super::cuda::{Gpu, sized, typed};
-use super::elementwise::map;
+use super::elementwise::{map, map_floats};
 use super::fill::repeated;
-use super::host::{byte_len, with_number};
+use super::host::{byte_len, with_accumulator, with_number};
 use super::ids::tensor_ids;
 use super::kernel::{Kernel, movable};
 use super::memory::{Sink, check_allocation};
@@ -73,8 +73,13 @@ impl Kernel for Arithmetic {
 
     fn cpu(self) -> Result<Tensor> {
         let Self { op, sides: [a, b] } = &self;
-        with_number!(a.dtype(), T => map::<T, T, 2>([a, b], &|[a, b], output| op.run(a, b, output)),
-            else Err(no_arithmetic(a.dtype())))
+        match a.dtype() {
+            DType::BF16 | DType::F16 => map_floats::<f32, 2>([a, b], &|[a, b], y| op.run(a, b, y)),
+            dtype => {
+                with_accumulator!(dtype, T => map::<T, T, 2>([a, b], &|[a, b], y| op.run(a, b, y)),
+                else Err(no_arithmetic(dtype)))
+            }
+        }
     }
 
     fn cuda(self, gpu: &Gpu) -> Result<Tensor> {

@@ -1,13 +1,18 @@
 //! Changes the dtype of a tensor.
 
 use candle_core::{DType, Tensor};
+use half::{bf16, f16};
 
 use super::check::{check, numbers};
 use super::cuda::{Gpu, typed};
 use super::device::zeros;
+use super::elementwise::map;
+use super::floats::{Floats, append};
 use super::kernel::{Kernel, movable};
 use super::memory::check_allocation;
 use super::number::accumulator;
+use super::real::vectorized;
+use super::stored::Stored;
 use crate::error::Result;
 
 /// candle's `to_dtype`, with the CPU's result on any device.
@@ -35,11 +40,21 @@ impl Kernel for Cast {
     type Output = Tensor;
 
     fn cpu(self) -> Result<Tensor> {
-        check_allocation(self.x.elem_count().saturating_mul(self.to.size_in_bytes()))?;
-        Ok(match (self.x.dtype(), self.to) {
-            (DType::F8E4M3, DType::F64) => self.x.to_dtype(DType::F32)?.to_dtype(self.to)?,
-            _ => self.x.to_dtype(self.to)?,
-        })
+        let x = [&self.x];
+        match (self.x.dtype(), self.to) {
+            (DType::F32, DType::BF16) => map(x, &|[x], y| append::<bf16>(x, y)),
+            (DType::F32, DType::F16) => map(x, &|[x], y| append::<f16>(x, y)),
+            (DType::BF16, DType::F32) => map(x, &|[x], y| _ = vectorized!(y.map(x, bf16::widen))),
+            (DType::F16, DType::F32) => {
+                map::<_, f32, 1>(x, &|[x], y| Floats::F16(x).read(0, 1, y.zeros()))
+            }
+            (from, to) => {
+                check_allocation(self.x.elem_count().saturating_mul(to.size_in_bytes()))?;
+                let through =
+                    if (from, to) == (DType::F8E4M3, DType::F64) { DType::F32 } else { to };
+                Ok(self.x.to_dtype(through)?.to_dtype(to)?)
+            }
+        }
     }
 
     fn cuda(self, gpu: &Gpu) -> Result<Tensor> {

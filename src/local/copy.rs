@@ -1,14 +1,17 @@
 //! Copies that change how elements lie in memory.
 
 use candle_core::{DType, Device, Tensor};
+use smallvec::SmallVec;
 
 use super::check::check;
 use super::cuda::{Batch, Gpu, Grid, fields, origin, sized};
 use super::device::zeros;
 use super::dims::{row_width, with_len};
-use super::host::byte_len;
+use super::elementwise::Strided;
+use super::host::{byte_len, whole_storage, with_number};
 use super::kernel::{Kernel, movable};
-use super::memory::check_allocation;
+use super::memory::{GRAIN, Sink, check_allocation, written};
+use super::number::Number;
 use super::strides::step;
 use crate::error::Result;
 
@@ -75,8 +78,10 @@ impl Kernel for Compact {
     type Output = Tensor;
 
     fn cpu(self) -> Result<Tensor> {
-        check_allocation(byte_len(&self.0))?;
-        Ok(self.0.force_contiguous()?)
+        with_number!(self.0.dtype(), T => joined::<T>(self.0.dims(), 1, &[(Some(&self.0), self.0.elem_count())]), else {
+            check_allocation(byte_len(&self.0))?;
+            Ok(self.0.force_contiguous()?)
+        })
     }
 
     fn cuda(self, gpu: &Gpu) -> Result<Tensor> {
@@ -130,13 +135,19 @@ impl Kernel for Join {
     type Output = Tensor;
 
     fn cpu(self) -> Result<Tensor> {
-        let Self { mut parts, dim, margins, .. } = self;
-        for (len, place) in margins.into_iter().zip([0, usize::MAX]).filter(|margin| margin.0 > 0) {
-            let gap = zeros(with_len(parts[0].dims(), dim, len), parts[0].dtype(), &Device::Cpu)?;
-            parts.insert(place.min(parts.len()), gap);
-        }
-        check_allocation(parts.iter().map(byte_len).fold(0, usize::saturating_add))?;
-        Ok(Tensor::cat(&parts, dim)?)
+        let Self { parts, dim, margins: [before, after], len } = &self;
+        let (dims, dtype) = (with_len(parts[0].dims(), *dim, *len), parts[0].dtype());
+        let (rows, each) = (dims[..*dim].iter().product(), row_width(&parts[0], *dim));
+        let parts = parts.iter().map(|part| (Some(part), part.dims()[*dim]));
+        let parts = [(None, *before)].into_iter().chain(parts).chain([(None, *after)]);
+        let parts = parts.filter(|part| part.1 > 0);
+        with_number!(dtype, T => joined::<T>(&dims, rows, &Vec::from_iter(parts.map(|(part, len)| (part, len * each)))), else {
+            let gap = |len| zeros(with_len(&dims, *dim, len), dtype, &Device::Cpu);
+            let parts = parts.map(|(part, len)| part.cloned().map_or_else(|| gap(len), Ok));
+            let parts = parts.collect::<Result<Vec<_>>>()?;
+            check_allocation(parts.iter().map(byte_len).fold(0, usize::saturating_add))?;
+            Ok(Tensor::cat(&parts, *dim)?)
+        })
     }
 
     fn cuda(self, gpu: &Gpu) -> Result<Tensor> {
@@ -170,6 +181,41 @@ check!(Join, |trial| {
     let many = (0..200).map(|part| trial.ids(part % 7, 999)).collect::<Result<Vec<_>>>()?;
     trial.exact("more parts than a launch takes", &join(&many, 0)?)
 });
+
+/// On the CPU, so many rows, each of which has the next elements of every part. A part comes with
+/// their number, and is zeros if it has no tensor.
+fn joined<T: Number>(
+    dims: &[usize],
+    rows: usize,
+    parts: &[(Option<&Tensor>, usize)],
+) -> Result<Tensor> {
+    let views = parts.iter().map(|(part, _)| part.map(whole_storage::<T>).transpose());
+    let views = views.collect::<Result<SmallVec<[_; 4]>>>()?;
+    let (mut sources, mut width) = (SmallVec::<[_; 4]>::new(), 0usize);
+    for (view, &(part, len)) in views.iter().zip(parts) {
+        sources.push((
+            view.as_ref().zip(part).map(|(view, part)| Strided::new(view, part)),
+            width,
+            len,
+        ));
+        width = width.saturating_add(len);
+    }
+    let all = written(rows.saturating_mul(width), 4 * GRAIN, &|start, output: &mut Sink<T>| {
+        let (mut row, mut column) = (start / width, start % width);
+        let mut at = sources.partition_point(|&(_, first, len)| first + len <= column);
+        while output.len() > 0 {
+            let (source, first, len) = &sources[at];
+            let run = output.len().min(first + len - column);
+            match source {
+                Some(source) => source.append(row * len + column - first, run, output),
+                None => _ = output.repeat(run, T::zero()),
+            }
+            (row, column, at) =
+                if column + run < width { (row, column + run, at + 1) } else { (row + 1, 0, 0) };
+        }
+    })?;
+    Ok(Tensor::from_vec(all, dims, &Device::Cpu)?)
+}
 
 /// A tensor on a GPU as a matrix whose rows are contiguous, as in `kernels/packet.cuh`. The default
 /// is null.

@@ -1,15 +1,17 @@
 //! Dropout in one pass, with no mask in memory.
 
-use candle_core::{Device, Tensor, WithDType};
+use candle_core::{Tensor, WithDType};
 
 use super::check::{FLOATS, check};
 use super::copy::contiguous;
 use super::cuda::{Gpu, typed};
+use super::floats::{FloatView, rounded};
 use super::generate::Stream;
-use super::host::{view, with_number};
+use super::host::with_number;
 use super::kernel::{Kernel, movable};
-use super::number::{Number, no_arithmetic};
+use super::memory::{GRAIN, Scratch, Sink};
 use super::positions::Positions;
+use super::real::{vectorized, with_real};
 use crate::error::Result;
 
 /// Multiplies each element by 0 with probability `p`, and else by what keeps the mean.
@@ -38,12 +40,21 @@ impl Kernel for Dropout {
 
     fn cpu(self) -> Result<Tensor> {
         let Self { x, positions, stream, threshold, scale } = self;
-        with_number!(x.dtype(), T => {
-            let (values, factors) = (&*view::<T>(&x)?, [T::from_f64(scale), T::from_f64(0.)]);
-            let factor = |at| factors[usize::from(stream.bits(at) >> 11 < threshold)];
-            let kept = positions.map(|index, at| values[index].times(factor(at)))?;
-            Ok(Tensor::from_vec(kept, x.shape(), &Device::Cpu)?)
-        }, else Err(no_arithmetic(x.dtype())))
+        let scale = with_number!(x.dtype(), T => T::from_f64(scale).to_f64(), else scale);
+        with_real!(x.dtype(), T => {
+            let stored = FloatView::<T>::new(&x)?;
+            let values = stored.floats();
+            positions.on_host(|locate| rounded((x.shape(), x.dtype()), GRAIN, &|start, output: &mut Sink<T>| {
+                let (mut copy, mut places) = (Scratch::new(), Scratch::new());
+                let (values, places) = (values.run(start, output.len(), &mut copy), places.take(output.len()));
+                locate(start, places);
+                vectorized!(output.zip(values, places, #[inline(always)] move |value, at| {
+                    // Both are below 2^63, and vectors compare signed numbers faster.
+                    let is_dropped = ((stream.bits(at as u64) >> 11) as i64) < threshold as i64;
+                    value * if is_dropped { 0. } else { scale as T }
+                }));
+            }))
+        })
     }
 
     fn cuda(self, gpu: &Gpu) -> Result<Tensor> {

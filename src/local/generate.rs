@@ -168,6 +168,7 @@ check!(Generate, |trial| {
 pub(crate) struct Stream(pub u64);
 
 impl Stream {
+    #[inline(always)]
     pub fn bits(self, position: u64) -> u64 {
         scramble(self.0.wrapping_add(position.wrapping_add(1).wrapping_mul(GOLDEN)))
     }

@@ -1,11 +1,14 @@
 //! Fresh memory for the results of CPU kernels.
 
+use std::cell::RefCell;
 use std::hint::black_box;
+use std::marker::PhantomData;
 use std::mem::MaybeUninit;
+use std::ops::Range;
 use std::sync::LazyLock;
 
-use bytemuck::Zeroable;
 use bytemuck::allocation::try_zeroed_vec;
+use bytemuck::{Pod, Zeroable};
 use rayon::prelude::*;
 
 use super::number::Number;
@@ -44,7 +47,12 @@ impl<'a, T: Number> Sink<'a, T> {
 
     /// Appends `f` of each pair of elements.
     #[inline(always)]
-    pub fn zip<U: Copy>(&mut self, a: &[U], b: &[U], f: impl Fn(U, U) -> T) -> &'a mut [T] {
+    pub fn zip<A: Copy, B: Copy>(
+        &mut self,
+        a: &[A],
+        b: &[B],
+        f: impl Fn(A, B) -> T,
+    ) -> &'a mut [T] {
         let b = &b[..a.len()];
         // SAFETY: the three slices are equally long.
         unsafe {
@@ -71,10 +79,15 @@ impl<'a, T: Number> Sink<'a, T> {
         )
     }
 
+    /// Appends one value so many times.
+    pub fn repeat(&mut self, len: usize, value: T) -> &'a mut [T] {
+        // SAFETY: `fill` writes all.
+        unsafe { self.put(len, |next| next.fill(MaybeUninit::new(value))) }
+    }
+
     /// Makes all the rest zero.
     pub fn zeros(&mut self) -> &'a mut [T] {
-        // SAFETY: `fill` writes all.
-        unsafe { self.put(self.len(), |rest| rest.fill(MaybeUninit::new(T::zero()))) }
+        self.repeat(self.len(), T::zero())
     }
 }
 
@@ -109,6 +122,118 @@ pub(crate) fn filled<T: Number>(
     fill: &(dyn Fn(usize, &mut [T]) + Sync),
 ) -> Result<Vec<T>> {
     written(len, piece, &|start, sink| fill(start, sink.zeros()))
+}
+
+/// Gets the index of a run of rows and of a run of columns, and that part of each of the rows.
+type WriteTile<'a, T> = &'a (dyn Fn([usize; 2], &mut [Sink<T>]) + Sync);
+
+/// [`written`] for a matrix in tiles. The runs of rows, and those of columns, adjoin from 0.
+pub(crate) fn tiled<T: Number>(
+    [rows, columns]: [&[Range<usize>]; 2],
+    write: WriteTile<T>,
+) -> Result<Vec<T>> {
+    let [height, width] = [rows, columns].map(|runs| runs.iter().map(Range::len).sum::<usize>());
+    let mut vector = with_capacity(height * width)?;
+    let mut rest = &mut vector.spare_capacity_mut()[..height * width];
+    let bands = rows.iter().map(|rows| rest.split_off_mut(..rows.len() * width).expect("it fits"));
+    Vec::from_iter(bands).into_par_iter().enumerate().for_each(|(down, mut band)| {
+        let mut tiles =
+            Vec::from_iter(columns.iter().map(|_| Vec::with_capacity(rows[down].len())));
+        for _ in rows[down].clone() {
+            for (tile, columns) in tiles.iter_mut().zip(columns) {
+                tile.push(Sink { rest: band.split_off_mut(..columns.len()).expect("it fits") });
+            }
+        }
+        tiles.into_par_iter().enumerate().for_each(|(across, mut tile)| {
+            write([down, across], &mut tile);
+            tile.iter_mut().for_each(|sink| _ = sink.zeros());
+        });
+    });
+    // SAFETY: the tiles cover the matrix.
+    unsafe { vector.set_len(height * width) };
+    Ok(vector)
+}
+
+/// The bytes of a line of the cache.
+pub(crate) const LINE: usize = 64;
+
+/// Hints that the line with an address will soon be used. Any address will do.
+#[inline(always)]
+pub(crate) fn prefetch(_address: usize) {
+    // SAFETY: every x86-64 has the instruction, and it never faults.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T1>(std::ptr::without_provenance(_address));
+    }
+}
+
+/// The same for a short run. The processor finds the rest of a long one by itself.
+#[inline(always)]
+pub(crate) fn prefetch_run<T>(start: *const T, len: usize) {
+    let last = (len * size_of::<T>()).clamp(1, 2 * LINE) - 1;
+    [0, last / 2, last].into_iter().for_each(|byte| prefetch(start.addr().wrapping_add(byte)));
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(64))]
+struct Line([u8; LINE]);
+
+thread_local! {
+    static SPARE: RefCell<Vec<Vec<Line>>> = const { RefCell::new(Vec::new()) };
+}
+
+/// Room to work in, which starts on a line of the cache. A thread keeps it for its next task, and so
+/// need not zero it again.
+pub(crate) struct Scratch<T>(Vec<Line>, PhantomData<T>);
+
+impl<T: Number> Scratch<T> {
+    pub fn new() -> Self {
+        Self(Vec::new(), PhantomData)
+    }
+
+    /// So many elements, with any values.
+    pub fn take(&mut self, len: usize) -> &mut [T] {
+        let lines = (len * size_of::<T>()).div_ceil(LINE);
+        if self.0.len() < lines {
+            let spare = SPARE.with_borrow_mut(|spare| {
+                let fits = spare.iter().enumerate().filter(|(_, room)| room.len() >= lines);
+                let best = fits.min_by_key(|(_, room)| room.len()).map(|(at, _)| at);
+                best.map(|at| spare.swap_remove(at))
+            });
+            *self = Self(spare.unwrap_or_else(|| vec![Line::zeroed(); lines]), PhantomData);
+        }
+        &mut bytemuck::cast_slice_mut(&mut self.0)[..len]
+    }
+
+    /// What was taken last, and perhaps more.
+    pub fn all(&self) -> &[T] {
+        bytemuck::cast_slice(&self.0)
+    }
+
+    /// So many elements, as `write` makes them. What it leaves out is zero.
+    pub fn written(&mut self, len: usize, write: impl FnOnce(&mut Sink<T>)) -> &mut [T] {
+        let room = self.take(len);
+        // SAFETY: a sink's users write only initialized elements.
+        let mut sink = Sink { rest: unsafe { &mut *(&raw mut *room as *mut [MaybeUninit<T>]) } };
+        write(&mut sink);
+        sink.zeros();
+        room
+    }
+}
+
+impl<T> Drop for Scratch<T> {
+    fn drop(&mut self) {
+        const KEPT: usize = 2 << 20;
+        if (1..=KEPT / LINE).contains(&self.0.len()) {
+            SPARE.with_borrow_mut(|spare| {
+                spare.push(std::mem::take(&mut self.0));
+                while spare.len() > 8 || spare.iter().map(Vec::len).sum::<usize>() > KEPT / LINE {
+                    spare.remove(0);
+                }
+            });
+        }
+    }
 }
 
 /// An empty vector with room for so many elements.

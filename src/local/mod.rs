@@ -19,6 +19,7 @@ pub(crate) mod elementwise;
 pub(crate) mod farthest;
 pub(crate) mod fft;
 pub(crate) mod fill;
+pub(crate) mod floats;
 pub(crate) mod generate;
 pub(crate) mod host;
 pub(crate) mod ids;

@@ -7,13 +7,15 @@ use candle_core::{Device, Tensor};
 use super::cuda::{Argument, Grid};
 use super::host::{View, view};
 use super::kernel::Movable;
-use super::memory::{GRAIN, filled};
+use super::memory::{GRAIN, Scratch, written};
 use super::number::Number;
 use super::rows::Rows;
 use crate::error::{Error, Result};
 
 /// As in `kernels/exact/generate.cu`.
 const MOST_AXES: usize = 12;
+
+type Locate<'a> = &'a (dyn Fn(usize, &mut [i64]) + Sync);
 
 /// The row-major positions of a share's elements.
 #[derive(Clone)]
@@ -58,6 +60,20 @@ impl Positions {
 
     /// On the CPU, a value for each element, from its index in the share and its position.
     pub fn map<T: Number>(&self, value: impl Fn(usize, u64) -> T + Sync) -> Result<Vec<T>> {
+        self.on_host(|locate| {
+            written(self.height() * self.width(), GRAIN, &|start, output| {
+                let mut positions = Scratch::new();
+                let positions = positions.take(output.len());
+                locate(start, positions);
+                for ((index, output), &at) in (start..).zip(output.zeros()).zip(&*positions) {
+                    *output = value(index, at as u64);
+                }
+            })
+        })
+    }
+
+    /// Lends `work` a function that gives the positions of the elements from some index on.
+    pub fn on_host<R>(&self, work: impl FnOnce(Locate) -> Result<R>) -> Result<R> {
         let views = self.axes.iter().map(|(rows, _)| match rows {
             Rows::List(list) => view(list).map(Some),
             Rows::Range(_) => Ok(None),
@@ -76,12 +92,16 @@ impl Positions {
             (1..self.axes.len()).fold((row, 0), place).1
         };
         let width = self.width();
-        filled(self.height() * width, GRAIN, &|mut start, mut output: &mut [T]| {
+        work(&|mut start, mut output: &mut [i64]| {
             while !output.is_empty() {
                 let (base, column) = (row_start(start / width), start % width);
                 let (run, rest) = output.split_at_mut(output.len().min(width - column));
-                for (step, output) in run.iter_mut().enumerate() {
-                    *output = value(start + step, (base + at(0, column + step)) as u64);
+                let columns = (column..).zip(&mut *run);
+                match &self.axes[0] {
+                    (Rows::Range(rows), 1) => {
+                        columns.for_each(|(at, to)| *to = (base + rows.start + at) as i64)
+                    }
+                    _ => columns.for_each(|(column, to)| *to = (base + at(0, column)) as i64),
                 }
                 (start, output) = (start + run.len(), rest);
             }

@@ -8,9 +8,10 @@ use super::copy::contiguous;
 use super::cuda::{Gpu, Grid, THREADS, typed};
 use super::dims::{row_width, with_len};
 use super::fill::{identity, neutral};
-use super::host::{view, with_accumulator};
+use super::floats::{FloatView, Floats};
+use super::host::with_accumulator;
 use super::kernel::{Kernel, movable};
-use super::memory::{GRAIN, filled};
+use super::memory::{GRAIN, Scratch, filled};
 use super::number::{Number, accumulator, no_arithmetic};
 use super::real::fold_lanes;
 use super::unary::Unary;
@@ -72,8 +73,8 @@ impl Kernel for Reduce<'_> {
     type Output = Tensor;
 
     fn cpu(self) -> Result<Tensor> {
-        let x = widen(&self.x)?;
-        let total = with_accumulator!(x.dtype(), T => on_host::<T>(&x, self.run, self.op)?,
+        let x = if self.x.dtype() == DType::F8E4M3 { widen(&self.x)? } else { self.x };
+        let total = with_accumulator!(accumulator(x.dtype()), T => on_host::<T>(&x, self.run, self.op)?,
             else return Err(no_arithmetic(x.dtype())));
         cast(&divided(total, self.divisor)?, self.dtype)
     }
@@ -138,14 +139,18 @@ fn on_host<T: Number>(x: &Tensor, run: &[usize], op: ReduceOp) -> Result<Tensor>
     let mut len: usize = x.dims()[first..=last].iter().product();
     let width: usize = x.dims()[last + 1..].iter().product();
     let block = if width == 1 { 2048 } else { 128 };
-    let pass = |input: &[T], len: usize| {
+    let pass = |input: Floats<T>, slabs: usize, len: usize| {
         let blocks = len.div_ceil(block);
         let piece = GRAIN.div_ceil(len.min(block) * width) * width;
-        filled(input.len() / len * blocks, piece, &|start, output: &mut [T]| {
-            for (index, total) in (start / width..).zip(output.chunks_exact_mut(width)) {
-                let (slab, from) = (index / blocks, index % blocks * block);
-                let rows = &input
-                    [(slab * len + from) * width..(slab * len + len.min(from + block)) * width];
+        let first = |total: usize| (total / blocks * len + total % blocks * block) * width;
+        filled(slabs * blocks * width, piece, &|start, output: &mut [T]| {
+            let [from, to] = [start, start + output.len()].map(|at| first(at / width));
+            let (mut copy, mut done) = (Scratch::new(), start / width % blocks * block);
+            let mut rest = input.run(from, to - from, &mut copy);
+            for total in output.chunks_exact_mut(width) {
+                let rows;
+                (rows, rest) = rest.split_at(block.min(len - done) * width);
+                done = if done + block < len { done + block } else { 0 };
                 match op {
                     ReduceOp::Sum => fold_rows(rows, total, neutral(op), T::plus),
                     ReduceOp::Product => fold_rows(rows, total, neutral(op), T::times),
@@ -155,10 +160,11 @@ fn on_host<T: Number>(x: &Tensor, run: &[usize], op: ReduceOp) -> Result<Tensor>
             }
         })
     };
-    let mut total = pass(&view::<T>(x)?, len)?;
+    let slabs = x.elem_count() / (len * width);
+    let mut total = pass(FloatView::new(x)?.floats(), slabs, len)?;
     while len > block {
         len = len.div_ceil(block);
-        total = pass(&total, len)?;
+        total = pass(Floats::Wide(&total), slabs, len)?;
     }
     Ok(Tensor::from_vec(total, without(x.dims(), run), &Device::Cpu)?)
 }
@@ -169,7 +175,16 @@ fn fold_rows<T: Copy>(rows: &[T], total: &mut [T], start: T, fold: impl Fn(T, T)
         return;
     }
     total.fill(start);
-    for row in rows.chunks_exact(total.len()) {
+    // Memory gives several streams faster than one.
+    let width = total.len();
+    let quarter = rows.len() / (4 * width) * width;
+    for at in (0..quarter).step_by(width) {
+        let [a, b, c, d] = [0, 1, 2, 3].map(|stream| &rows[stream * quarter + at..][..width]);
+        for (total, (((&a, &b), &c), &d)) in total.iter_mut().zip(a.iter().zip(b).zip(c).zip(d)) {
+            *total = fold(*total, fold(fold(a, b), fold(c, d)));
+        }
+    }
+    for row in rows[4 * quarter..].chunks_exact(width) {
         total.iter_mut().zip(row).for_each(|(total, &value)| *total = fold(*total, value));
     }
 }

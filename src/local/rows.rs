@@ -162,10 +162,12 @@ fn copy_rows(output: &mut [u8], input: &[u8], list: &[i64], len: usize, width: u
     slabs.for_each(|(output, input)| {
         let run = GRAIN.div_ceil(width);
         output.par_chunks_mut(run * width).zip(list.par_chunks(run)).for_each(|(output, list)| {
-            // With a constant width, a single number is moved without a call.
+            // With a constant width, a short row is moved without a call.
             match width {
                 4 => copy_run(output, input, list, 4),
                 8 => copy_run(output, input, list, 8),
+                32 => copy_run(output, input, list, 32),
+                64 => copy_run(output, input, list, 64),
                 _ => copy_run(output, input, list, width),
             }
         });

@@ -1,11 +1,10 @@
 //! What the kernels share that work along the last dim, in one pass over memory.
 
-use candle_core::{Device, Tensor};
+use candle_core::Tensor;
 
-use super::cast::{cast, widen};
 use super::copy::contiguous;
-use super::host::view;
-use super::memory::{GRAIN, Sink, written};
+use super::floats::{FloatView, rounded};
+use super::memory::{GRAIN, Scratch, Sink};
 use super::real::{Real, fold_lanes};
 use crate::error::Result;
 
@@ -17,15 +16,16 @@ pub(super) fn by_rows<T: Real, const N: usize>(
     inputs: [&Tensor; N],
     function: impl Fn(usize, [&[T]; N], &mut Sink<T>) + Sync,
 ) -> Result<Tensor> {
-    let packed =
-        inputs.iter().map(|input| contiguous(&widen(input)?)).collect::<Result<Vec<_>>>()?;
-    let views = packed.iter().map(view::<T>).collect::<Result<Vec<_>>>()?;
-    let slices: [&[T]; N] = std::array::from_fn(|index| &*views[index]);
+    let packed = inputs.iter().map(|input| contiguous(input)).collect::<Result<Vec<_>>>()?;
+    let stored = packed.iter().map(FloatView::new).collect::<Result<Vec<_>>>()?;
+    let floats: [_; N] = std::array::from_fn(|index| stored[index].floats());
     let piece = piece(inputs[0]);
-    let output = written(slices[0].len(), piece, &|start, output| {
-        function(start / piece, slices.map(|slice| &slice[start..][..output.len()]), output)
-    })?;
-    cast(&Tensor::from_vec(output, inputs[0].shape(), &Device::Cpu)?, inputs[0].dtype())
+    rounded((inputs[0].shape(), inputs[0].dtype()), piece, &|start, output| {
+        let (mut copies, len) = ([(); N].map(|()| Scratch::new()), output.len());
+        let mut copies = copies.iter_mut();
+        let runs = floats.map(|all| all.run(start, len, copies.next().expect("each has one")));
+        function(start / piece, runs, output);
+    })
 }
 
 pub(super) fn width(x: &Tensor) -> usize {
@@ -39,7 +39,9 @@ pub(super) fn height(x: &Tensor) -> usize {
 
 /// The elements of a run.
 pub(super) fn piece(x: &Tensor) -> usize {
-    (4 * GRAIN).next_multiple_of(width(x).max(1))
+    // The wide copies of 16-bit floats must stay in cache too.
+    let grains = if x.dtype().size_in_bytes() < 4 { 1 } else { 4 };
+    (grains * GRAIN).next_multiple_of(width(x).max(1))
 }
 
 /// Sums blocks, and their sums in f64.

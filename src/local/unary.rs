@@ -5,10 +5,9 @@ use std::mem::discriminant;
 
 use candle_core::Tensor;
 
-use super::cast::{cast, widen};
 use super::check::{FLOATS, check, numbers};
 use super::cuda::{Gpu, fields, typed};
-use super::elementwise::map;
+use super::elementwise::{map, map_floats};
 use super::host::with_accumulator;
 use super::kernel::{Kernel, movable};
 use super::memory::Sink;
@@ -242,8 +241,7 @@ impl Kernel for Values {
             return with_accumulator!(dtype, T => map::<T, T, 1>([x], &|[x], y| function.on_integers(x, y)),
                 else Err(no_arithmetic(dtype)));
         }
-        let y = with_real!(dtype, T => map::<T, T, 1>([&widen(x)?], &|[x], y| vectorized!(function.values(x, y)))?);
-        cast(&y, dtype)
+        with_real!(dtype, T => map_floats::<T, 1>([x], &|[x], y| vectorized!(function.values(x, y))))
     }
 
     fn cuda(self, gpu: &Gpu) -> Result<Tensor> {
@@ -278,9 +276,8 @@ impl Kernel for Gradients {
 
     fn cpu(self) -> Result<Tensor> {
         let Self { function, inputs: [g, at] } = &self;
-        let wide = with_real!(g.dtype(), T => map::<T, T, 2>([&widen(g)?, &widen(at)?],
-            &|[g, at], output| vectorized!(function.gradients(g, at, output)))?);
-        cast(&wide, g.dtype())
+        with_real!(g.dtype(), T => map_floats::<T, 2>([g, at],
+            &|[g, at], output| vectorized!(function.gradients(g, at, output))))
     }
 
     fn cuda(self, gpu: &Gpu) -> Result<Tensor> {

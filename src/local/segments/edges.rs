@@ -9,9 +9,10 @@ use crate::local::check::{FLOATS, check};
 use crate::local::copy::{Pitched, contiguous};
 use crate::local::cuda::{Gpu, Grid, Team, typed};
 use crate::local::device::zeros;
+use crate::local::floats::FloatView;
 use crate::local::host::view;
 use crate::local::kernel::{Kernel, movable};
-use crate::local::memory::{GRAIN, filled};
+use crate::local::memory::{GRAIN, Scratch, filled};
 use crate::local::real::{fold_lanes, vectorized, with_real};
 
 /// What is added to the row of an edge's source.
@@ -42,22 +43,23 @@ impl Kernel for GatherSum<'_> {
     fn cpu(self) -> Result<Tensor> {
         let (dtype, run) =
             (self.table.own.dtype(), GRAIN.div_ceil(self.table.own.dims()[1].max(1)));
-        let pack = |x: &Tensor| contiguous(&widen(x)?);
         let ends = self.ends.map(|ends| {
-            Result::<_>::Ok((pack(&ends.destinations)?, ends.rows, pack(&ends.edges)?))
+            Result::<_>::Ok((contiguous(&ends.destinations)?, ends.rows, contiguous(&ends.edges)?))
         });
         let (ends, rows) = (ends.transpose()?, &*view::<i64>(&self.rows)?);
-        let sums = with_real!(dtype, T => {
-            let views = ends.as_ref().map(|(a, rows, b)| Result::<_>::Ok((view::<T>(a)?, view::<i64>(rows)?, view::<T>(b)?)));
+        with_real!(dtype, T => {
+            let views = ends.as_ref().map(|(a, rows, b)| Result::<_>::Ok((FloatView::<T>::new(a)?, view::<i64>(rows)?, FloatView::<T>::new(b)?)));
             let views = views.transpose()?;
-            let ends = views.as_ref().map(|(a, rows, b)| (&**a, &**rows, &**b));
-            in_two_passes::<T>(self.table, rows.len(), run, |table, first, output, skipped| vectorized!({
-                for (edge, total) in (first..).zip(output.chunks_exact_mut(table.width)) {
-                    match (table.row(rows[edge]), ends) {
+            let ends = views.as_ref().map(|(a, rows, b)| (a.floats(), &**rows, b.floats()));
+            in_two_passes::<T>(self.table, (rows.len(), dtype), run, |table, first, output, skipped| vectorized!({
+                let (width, [mut a, mut b, mut c]) = (table.width, [(); 3].map(|()| Scratch::new()));
+                for (edge, total) in (first..).zip(output.chunks_exact_mut(width)) {
+                    match (table.row(rows[edge], &mut a), ends) {
                         (None, _) => skipped.push(edge),
                         (Some(source), None) => total.copy_from_slice(source),
                         (Some(source), Some((destinations, rows, edges))) => {
-                            let others = destinations[rows[edge] as usize * table.width..].iter().zip(&edges[edge * table.width..]);
+                            let destination = destinations.run(rows[edge] as usize * width, width, &mut b);
+                            let others = destination.iter().zip(edges.run(edge * width, width, &mut c));
                             for ((total, source), (destination, edge)) in total.iter_mut().zip(source).zip(others) {
                                 let sum = source + destination + edge;
                                 *total = if sum < 0. { 0. } else { sum };
@@ -65,9 +67,8 @@ impl Kernel for GatherSum<'_> {
                         }
                     }
                 }
-            }))?
-        });
-        cast(&sums, dtype)
+            }))
+        })
     }
 
     fn cuda(self, gpu: &Gpu) -> Result<Tensor> {

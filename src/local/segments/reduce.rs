@@ -6,7 +6,7 @@ use candle_core::{DType, Device, Tensor};
 
 use super::table::{Present, Table, in_two_passes};
 use crate::error::Result;
-use crate::local::cast::{cast, widen};
+use crate::local::cast::widen;
 use crate::local::check::{FLOATS, check};
 use crate::local::copy::{contiguous, join};
 use crate::local::cuda::{Gpu, Grid, typed};
@@ -14,7 +14,7 @@ use crate::local::host::view;
 use crate::local::ids::{id_tensor, tensor_ids};
 use crate::local::indices::offsets;
 use crate::local::kernel::{Kernel, movable};
-use crate::local::memory::{GRAIN, with_capacity};
+use crate::local::memory::{GRAIN, Scratch, with_capacity};
 use crate::local::number::{LONG_SUM, accumulator};
 use crate::local::real::{Real, vectorized, with_real};
 use crate::sharding::ReduceOp;
@@ -79,12 +79,11 @@ impl Kernel for Reduce<'_> {
         let run = (4 * GRAIN * len)
             .div_ceil((offsets[len] as usize + len) * self.table.own.dims()[1] + 1)
             .max(1);
-        let totals = with_real!(self.dtype, T => {
+        with_real!(self.dtype, T => {
             let weights = weights.as_ref().map(view::<T>).transpose()?;
             let fold = Fold { offsets, rows, weights: weights.as_deref(), heads, op: self.op };
-            in_two_passes::<T>(self.table, len, run, |table, first, output, skipped| vectorized!(fold.run(table, first, output, skipped)))?
-        });
-        cast(&totals, self.dtype)
+            in_two_passes::<T>(self.table, (len, self.dtype), run, |table, first, output, skipped| vectorized!(fold.run(table, first, output, skipped)))
+        })
     }
 
     fn cuda(self, gpu: &Gpu) -> Result<Tensor> {
@@ -120,8 +119,9 @@ impl<T: Real> Fold<'_, T> {
     #[inline(never)]
     fn long_sum(self, table: Present<T>, entries: Range<usize>, total: &mut [T]) -> Option<()> {
         let (mut sums, part) = (vec![0.; table.width], table.width / self.heads);
+        let mut copy = Scratch::new();
         for entry in entries {
-            let row = table.row(self.rows.map_or(entry as i64, |rows| rows[entry]))?;
+            let row = table.row(self.rows.map_or(entry as i64, |rows| rows[entry]), &mut copy)?;
             for (head, (sums, row)) in sums.chunks_mut(part).zip(row.chunks(part)).enumerate() {
                 let weight = self.weights.map_or(1., |all| all[entry * self.heads + head].to_f64());
                 sums.iter_mut().zip(row).for_each(|(sum, &value)| *sum += weight * value.to_f64());
@@ -138,7 +138,7 @@ impl<T: Real> Fold<'_, T> {
             total.iter_mut().zip(row).for_each(|(total, &value)| *total = f(*total, value));
         }
 
-        let part = table.width / self.heads;
+        let (part, mut copy) = (table.width / self.heads, Scratch::new());
         for (segment, total) in (first..).zip(output.chunks_exact_mut(table.width)) {
             let entries = self.offsets[segment] as usize..self.offsets[segment + 1] as usize;
             if entries.len() > LONG_SUM && self.op == ReduceOp::Sum {
@@ -148,8 +148,8 @@ impl<T: Real> Fold<'_, T> {
                 continue;
             }
             for entry in entries.clone() {
-                let Some(row) = table.row(self.rows.map_or(entry as i64, |rows| rows[entry]))
-                else {
+                let row = self.rows.map_or(entry as i64, |rows| rows[entry]);
+                let Some(row) = table.row(row, &mut copy) else {
                     total.fill(T::of(0.));
                     skipped.push(segment);
                     break;

@@ -7,13 +7,14 @@ use parking_lot::Mutex;
 use rayon::prelude::*;
 
 use crate::error::Result;
-use crate::local::cast::widen;
+use crate::local::cast::cast;
 use crate::local::check::Trial;
 use crate::local::copy::{Pitched, contiguous};
 use crate::local::cuda::Argument;
-use crate::local::host::view;
+use crate::local::floats::{FloatView, Floats, rounded};
+use crate::local::host::change;
 use crate::local::kernel::Movable;
-use crate::local::memory::filled;
+use crate::local::memory::Scratch;
 use crate::local::real::Real;
 
 pub(crate) struct Table<'a> {
@@ -67,52 +68,60 @@ impl Table<'_> {
 /// The rows of a table that are here.
 #[derive(Clone, Copy)]
 pub(super) struct Present<'a, T> {
-    own: &'a [T],
-    late: &'a [T],
+    own: Floats<'a, T>,
+    late: Floats<'a, T>,
+    /// The rows of each.
+    lens: [usize; 2],
     pub width: usize,
 }
 
-impl<'a, T> Present<'a, T> {
+impl<'a, T: Real> Present<'a, T> {
+    /// A row of 16-bit floats is widened into `copy`.
     #[inline(always)]
-    pub fn row(self, row: i64) -> Option<&'a [T]> {
-        let start = row as usize * self.width;
-        match start.checked_sub(self.own.len()) {
-            None => Some(&self.own[start..][..self.width]),
-            Some(start) => self.late.get(start..start + self.width),
-        }
+    pub fn row<'b>(self, row: i64, copy: &'b mut Scratch<T>) -> Option<&'b [T]>
+    where
+        'a: 'b,
+    {
+        let (rows, row) = match (row as usize).checked_sub(self.lens[0]) {
+            None => (self.own, row as usize),
+            Some(row) if row < self.lens[1] => (self.late, row),
+            Some(_) => return None,
+        };
+        Some(rows.run(row * self.width, self.width, copy))
     }
 }
 
-/// Makes `len` rows. `fill` fills a run of them from its first, and tells of each that it cannot
-/// fill yet; those it gets again, one by one, when the late rows have come.
+/// Makes `len` rows in `dtype`. `fill` fills a run of them from its first, and tells of each that it
+/// cannot fill yet; those it gets again, one by one, when the late rows have come.
 pub(super) fn in_two_passes<T: Real>(
     table: Table,
-    len: usize,
+    (len, dtype): (usize, DType),
     run: usize,
     fill: impl Fn(Present<T>, usize, &mut [T], &mut Vec<usize>) + Sync,
 ) -> Result<Tensor> {
-    let (own, width) = (contiguous(&widen(&table.own)?)?, table.own.dims()[1]);
-    let (own, skipped) = (view::<T>(&own)?, Mutex::new(Vec::new()));
-    let present = Present { own: &own, late: &[], width };
-    let mut output = filled(len * width, run * width.max(1), &|start, output| {
+    let (own, (rows, width)) = (contiguous(&table.own)?, table.own.dims2()?);
+    let (own, skipped) = (FloatView::new(&own)?, Mutex::new(Vec::new()));
+    let present = Present { own: own.floats(), late: Floats::Wide(&[]), lens: [rows, 0], width };
+    let first = if table.late.is_some() { T::DTYPE } else { dtype };
+    let output = rounded((&(len, width).into(), first), run * width.max(1), &|start, output| {
         let mut rows = Vec::new();
-        fill(present, start / width, output, &mut rows);
+        fill(present, start / width, output.zeros(), &mut rows);
         skipped.lock().extend((!rows.is_empty()).then(|| (start / width / run, rows)));
     })?;
     if let Some(late) = table.late {
-        let late = contiguous(&widen(&late()?)?)?;
-        let present = Present { late: &view::<T>(&late)?, ..present };
+        let late = contiguous(&late()?)?;
+        let (lens, late) = ([rows, late.dims()[0]], FloatView::new(&late)?);
+        let present = Present { late: late.floats(), lens, ..present };
         let skipped: HashMap<usize, Vec<usize>> = skipped.into_inner().into_iter().collect();
-        output.par_chunks_mut(run * width.max(1)).enumerate().for_each(|(index, output)| {
-            for &row in skipped.get(&index).into_iter().flatten() {
-                fill(
-                    present,
-                    row,
-                    &mut output[(row - index * run) * width..][..width],
-                    &mut Vec::new(),
-                );
-            }
-        });
+        change(&output, |output: &mut [T]| {
+            output.par_chunks_mut(run * width.max(1)).enumerate().for_each(|(index, output)| {
+                for &row in skipped.get(&index).into_iter().flatten() {
+                    let output = &mut output[(row - index * run) * width..][..width];
+                    fill(present, row, output, &mut Vec::new());
+                }
+            });
+            Ok(())
+        })?;
     }
-    Ok(Tensor::from_vec(output, (len, width), &Device::Cpu)?)
+    cast(&output, dtype)
 }
