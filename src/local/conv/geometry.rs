@@ -43,17 +43,6 @@ impl Window {
             true => self.coarse(row, last) as i64..self.coarse(row + 1, 0) as i64,
         }
     }
-
-    /// Those of some coarse rows whose tap lands in `fine`.
-    pub(super) fn landing(
-        &self,
-        tap: usize,
-        coarse: &Range<usize>,
-        fine: &Range<usize>,
-    ) -> Range<usize> {
-        let first = |fine| self.coarse(fine, tap).clamp(coarse.start, coarse.end);
-        first(fine.start)..first(fine.end)
-    }
 }
 
 /// A convolution whose weight is `[coarse channels, fine channels / groups, taps..]`.

@@ -13,14 +13,13 @@ use candle_core::{DType, Tensor};
 
 pub(crate) use self::geometry::{Conv, Piece, Window};
 pub(crate) use self::source::Source;
-use super::cast::{cast, widen};
+use super::cast::cast;
 use super::check::{FLOATS, Trial, check};
 use super::copy::contiguous;
 use super::cuda::{Choices, Gpu};
 use super::device::zeros;
 use super::kernel::{Kernel, movable};
 use super::number::accumulator;
-use super::real::with_real;
 use crate::error::Result;
 use crate::sharding::Block;
 
@@ -64,13 +63,6 @@ impl Conv {
     }
 }
 
-fn widened(pieces: &[Piece]) -> Result<Vec<Piece>> {
-    pieces
-        .iter()
-        .map(|piece| Ok(Piece { values: widen(&piece.values)?, ..piece.clone() }))
-        .collect()
-}
-
 struct Apply<'a> {
     conv: &'a Conv,
     transposed: bool,
@@ -88,19 +80,8 @@ impl Kernel for Apply<'_> {
     type Output = Tensor;
 
     fn cpu(self) -> Result<Tensor> {
-        let (dtype, pieces) = (self.weight.dtype(), widened(&self.source.all()?)?);
-        let bias = self
-            .bias
-            .as_ref()
-            .map_or_else(|| zeros(self.dims[1], accumulator(dtype), self.weight.device()), widen)?;
-        let (weights, target) = ((&widen(&self.weight)?, &bias), (self.dims, self.block));
-        cast(
-            &with_real!(dtype, T => match self.transposed {
-                false => cpu::correlate::<T>(self.conv, &pieces, weights, target),
-                true => cpu::transposed::<T>(self.conv, &pieces, weights, target),
-            })?,
-            dtype,
-        )
+        let (weights, target) = ((&self.weight, self.bias.as_ref()), (self.dims, self.block));
+        cpu::apply((self.conv, self.transposed), &self.source.all()?, weights, target)
     }
 
     fn cuda(self, gpu: &Gpu) -> Result<Tensor> {
@@ -125,8 +106,7 @@ impl Kernel for WeightGradient<'_> {
     type Output = Tensor;
 
     fn cpu(self) -> Result<Tensor> {
-        let (fine, coarse) = (widened(&self.fine.all()?)?, widened(&[self.coarse])?);
-        with_real!(self.dtype, T => cpu::weight_gradient::<T>(self.conv, &fine, &coarse[0], self.dims))
+        cpu::weight_gradient(self.conv, &self.fine.all()?, &self.coarse, self.dims)
     }
 
     fn cuda(self, gpu: &Gpu) -> Result<Tensor> {

@@ -1,14 +1,25 @@
 //! Matrix products, with a bias and a ReLU.
 
+mod ahead;
 mod cpu;
+mod engine;
 mod epilogue;
+mod lanes;
+mod matrix;
+mod product;
+#[cfg(test)]
+pub(super) mod tests;
+mod thin;
 
 use candle_core::{DType, Tensor};
 
-pub(super) use cpu::{Matrix, multiply_onto};
+pub(super) use ahead::Ahead;
+pub(super) use engine::{Engine, Output, Side, Terms};
 pub(crate) use epilogue::Epilogue;
+pub(super) use matrix::{Matrix, Packer, pair, pitch};
+pub(super) use product::multiply_onto;
 
-use super::cast::{cast, widen};
+use super::cast::widen;
 use super::check::{FLOATS, check};
 use super::copy::{compact, contiguous};
 use super::cuda::{Gemm, Gpu, Matrices, sized, typed};
@@ -31,16 +42,6 @@ pub(crate) fn matmul(a: &Tensor, b: &Tensor, epilogue: Epilogue) -> Result<Tenso
     Matmul { a: a.clone(), b: b.clone(), bias, relu: epilogue.relu, dims, dtype }.run(a.device())
 }
 
-/// Widens the matrices of a batch, and not their repeats.
-fn widen_once(x: &Tensor) -> Result<Tensor> {
-    if accumulator(x.dtype()) == x.dtype() {
-        return Ok(x.clone());
-    }
-    let mut repeated = (0..x.rank() - 2).filter(|&dim| x.stride()[dim] == 0);
-    let distinct = repeated.try_fold(x.clone(), |x, dim| x.narrow(dim, 0, 1))?;
-    Ok(widen(&distinct)?.broadcast_as(x.shape())?)
-}
-
 struct Matmul {
     a: Tensor,
     b: Tensor,
@@ -57,12 +58,10 @@ impl Kernel for Matmul {
     type Output = Tensor;
 
     fn cpu(self) -> Result<Tensor> {
-        let (a, b) = (widen_once(&self.a)?, widen_once(&self.b)?);
         let bias = self.bias.as_ref().map(widen).transpose()?;
         let epilogue = Epilogue { bias: bias.as_ref(), relu: self.relu, wide: true };
-        let product =
-            with_real!(a.dtype(), T => cpu::multiply_all::<T>(&a, &b, self.dims, epilogue)?);
-        cast(&product, self.dtype)
+        let (sides, result, dtype) = ([&self.a, &self.b], (self.dims, self.dtype), self.a.dtype());
+        with_real!(dtype, T => cpu::multiply_all::<T>(Engine::new(dtype), sides, result, epilogue))
     }
 
     fn cuda(self, gpu: &Gpu) -> Result<Tensor> {
