@@ -9,10 +9,13 @@ use std::num::NonZeroUsize;
 use std::process::ExitCode;
 use std::time::Instant;
 
-use clap::Parser;
-use jobs::{Job, Size};
+use clap::{Parser, ValueEnum};
+use jobs::{Job, Size, Step};
+use shardtensor::Placement::Replicate;
 use shardtensor::candle::DType;
-use shardtensor::{DeviceKind, Error, Launcher, Result, World};
+use shardtensor::{
+    DeviceKind, Error, Launcher, Mesh, Precision, Result, ShardTensor, World, autocast,
+};
 
 #[derive(Parser)]
 struct Arguments {
@@ -22,6 +25,15 @@ struct Arguments {
     size: Size,
     #[arg(long, default_value = "f32")]
     dtype: DType,
+    /// Runs products in bf16, under `autocast`.
+    #[arg(long)]
+    mixed: bool,
+    /// Times one product in place of the job: of a linear layer, or one of its gradients.
+    #[arg(long, value_enum, requires = "layer")]
+    product: Option<Product>,
+    /// The rows, inputs and outputs of that layer.
+    #[arg(long, num_args = 3)]
+    layer: Vec<usize>,
     #[arg(long)]
     device: Option<DeviceKind>,
     #[arg(long)]
@@ -31,6 +43,28 @@ struct Arguments {
     /// `cargo bench` passes this.
     #[arg(long, hide = true)]
     bench: bool,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Product {
+    Forward,
+    Input,
+    Weight,
+}
+
+impl Product {
+    fn prepare(self, layer: &[usize], dtype: DType, mesh: &Mesh) -> Result<Step> {
+        let random = |dims: [usize; 2]| {
+            let dims = (layer[dims[0]], layer[dims[1]]);
+            ShardTensor::randn(0f32, 1., dims, mesh, &[Replicate])?.to_dtype(dtype)
+        };
+        let (a, b) = match self {
+            Self::Forward => (random([0, 1])?, random([2, 1])?.t()?),
+            Self::Input => (random([0, 2])?, random([2, 1])?),
+            Self::Weight => (random([0, 2])?.t()?, random([0, 1])?),
+        };
+        Ok(Box::new(move || a.matmul(&b)?.get(0)?.get(0)))
+    }
 }
 
 fn main() -> ExitCode {
@@ -46,11 +80,15 @@ fn measure(world: &World, arguments: &Arguments) -> Result<()> {
         world.comm().barrier()
     };
     let (idle, mut seconds) = (peak(), f64::INFINITY);
-    let mut step = arguments.job.prepare(arguments.size, arguments.dtype, &world.mesh())?;
+    let precision = if arguments.mixed { Precision::BF16 } else { Precision::F32 };
+    let mut step = match arguments.product {
+        None => arguments.job.prepare(arguments.size, arguments.dtype, &world.mesh())?,
+        Some(product) => product.prepare(&arguments.layer, arguments.dtype, &world.mesh())?,
+    };
     for _ in 0..arguments.steps.get() {
         settle()?;
         let start = Instant::now();
-        let loss = step()?;
+        let loss = autocast(precision, &mut step)?;
         settle()?;
         seconds = seconds.min(start.elapsed().as_secs_f64());
         let loss = loss.to_dtype(DType::F32)?.to_scalar::<f32>()?;

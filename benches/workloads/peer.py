@@ -28,7 +28,9 @@ def training(options: Options, model: nn.Module, forward: Callable[[], Tensor]) 
 
     def step() -> None:
         optimizer.zero_grad()
-        forward().square().mean().backward()
+        with torch.autocast(options.device, torch.bfloat16, enabled=options.mixed):
+            loss = forward().square().mean()
+        loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
         optimizer.step()
 
@@ -160,6 +162,13 @@ def neighbors(options: Options, points: int, width: int) -> Step:
     return step
 
 
+def product(options: Options, rows: int, inputs: int, outputs: int) -> Step:
+    x, g = torch.randn(rows, inputs), torch.randn(rows, outputs)
+    weight = torch.randn(outputs, inputs)
+    a, b = {"forward": (x, weight.T), "input": (g, weight), "weight": (g.T, x)}[options.product]
+    return lambda: a @ b
+
+
 JOBS: dict[str, tuple[Callable[..., Step], dict[str, list[int]]]] = {
     "meshgraphnet": (meshgraphnet, {"small": [16, 32, 15], "full": [141, 128, 4]}),
     "unet": (unet, {"small": [48, 8, 3], "full": [512, 32, 4]}),
@@ -193,9 +202,12 @@ def peak() -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("job", choices=JOBS)
+    parser.add_argument("job", choices=JOBS, nargs="?", default="meshgraphnet")
     parser.add_argument("--size", choices=["small", "full"], default="full")
     parser.add_argument("--dtype", choices=DTYPES, default="f32")
+    parser.add_argument("--mixed", action="store_true", help="trains under autocast")
+    parser.add_argument("--product", choices=["forward", "input", "weight"])
+    parser.add_argument("--layer", type=int, nargs=3, help="the product's rows, inputs and outputs")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--search", choices=SEARCHES, default="scipy")
@@ -209,7 +221,10 @@ def main() -> None:
     torch.set_default_dtype(DTYPES[options.dtype])
     # A default device costs every call some time, so it ends before the steps.
     with torch.device(options.device):
-        step = job(options, *sizes[options.size])
+        if options.product:
+            step = product(options, *options.layer)
+        else:
+            step = job(options, *sizes[options.size])
     synchronize, times = getattr(torch, options.device).synchronize, []
     for _ in range(options.steps):
         synchronize()
