@@ -69,8 +69,9 @@ fn attention_is_one_launch_and_three_back_and_plans_are_kept() -> Result<()> {
     launcher(1).device(DeviceKind::Cuda).run(|world| {
         let [q, k, v, g] = [(); 4].map(|()| input(world, &[1, 2, 70, 16], DType::BF16).unwrap());
         let mut y = None;
-        let forward =
-            Counts::of(|| Ok(y = Some(q.scaled_dot_product_attention(&k, &v, true, None)?)))?;
+        let forward = Counts::of(|| {
+            q.scaled_dot_product_attention(&k, &v, true, None).map(|found| y = Some(found))
+        })?;
         let backward = Counts::of(|| y.unwrap().backward_with(&g))?;
         assert_eq!((forward.launches, backward.launches), (1, 3));
         // The results, and three numbers for each query.
