@@ -12,7 +12,7 @@ use crate::error::Result;
 use crate::local::conv::geometry::{Conv, Piece, volume};
 use crate::local::floats::{FloatView, append};
 use crate::local::matmul::{Ahead, Engine, Output, Side, Terms, pair, pitch};
-use crate::local::memory::{GRAIN, Scratch, filled, tiled};
+use crate::local::memory::{GRAIN, Scratch, check_allocation, filled, tiled};
 use crate::local::real::{Real, vectorized};
 use crate::local::stored::Stored;
 use crate::sharding::Block;
@@ -41,6 +41,8 @@ pub(super) fn run<U: Stored>(
     let job = Job { engine, conv, transposed, pieces: pieces.collect(), weight, biases };
 
     let stride = if transposed { conv.windows[block.len() - 1].stride.min(4) } else { 1 };
+    // The list of tiles would fill the memory before an absurd result was refused.
+    check_allocation(dims.iter().product::<usize>().saturating_mul(size_of::<U>()))?;
     let tiles = Tiles::new(block, TILE * stride);
     let columns = Vec::from_iter((0..tiles.len()).map(|tile| tiles.get(tile).1));
     let rows = bands(dims[0] * conv.groups, job.weight.outputs, tiles.len());
