@@ -9,11 +9,12 @@ def test_ctrl_c_ends_a_search_while_other_threads_run():
     script(
         """
         import os, signal, threading
+        st.size()
         # Long work, which a thread can interrupt only if the call has released the GIL.
-        points = np.random.default_rng(0).random((100_000, 40), np.float32)
-        threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
+        points = np.random.default_rng(0).random((30_000, 40), np.float32)
+        threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGINT]).start()
         try:
-            st.knn(points[:20_000], points, 8)
+            st.knn(points[:5000], points, 8)
         except KeyboardInterrupt:
             small = cloud(20)
             assert_nearest(st.knn(small, small, 2), all_distances(small, small), 2)
