@@ -3,6 +3,21 @@ from typing import Any, TypeAlias, final
 
 from ._calls import Arguments
 
+__all__ = [
+    "Array",
+    "Graph",
+    "Job",
+    "Pullback",
+    "SearchIndex",
+    "bisect",
+    "farthest_points",
+    "lookup",
+    "metis",
+    "read",
+    "search",
+    "signed_distance",
+]
+
 _Outputs: TypeAlias = tuple[list[Array], Pullback | None]
 
 @final
